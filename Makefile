@@ -1,0 +1,57 @@
+# Downloads go to $(CACHE), outside the checkout. Set LIBTORCH to use a libtorch 2.11.0 of your own.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rllm
+PYTHON ?= python3
+TORCH_VERSION := 2.11.0
+
+VENV := $(CACHE)/venv
+BIN := $(or $(CARGO_TARGET_DIR),target)/release
+TORCH := $(VENV)/.torch-$(TORCH_VERSION)
+# Named by content, since a fresh clone's files are always newer than the cache.
+TEST_TOOLS := $(VENV)/.test-tools-$(firstword $(shell cksum tests/requirements.txt))
+
+ifndef LIBTORCH
+LIBTORCH_SOURCE := $(TORCH)
+LIBTORCH = $$("$(VENV)/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
+endif
+
+# One profile for everything: libtorch's bindings take minutes to compile, once for each.
+CARGO = LIBTORCH="$(LIBTORCH)" cargo
+LOCAL := --locked --release --workspace --features local
+PYTEST := RLLM_BIN="$(abspath $(BIN))" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
+
+.PHONY: demo build test lint check-without-libtorch bench
+
+demo: build
+	$(BIN)/rllm-train --config configs/quickstart.yaml
+
+build: $(LIBTORCH_SOURCE)
+	$(CARGO) build $(LOCAL)
+
+test: $(TEST_TOOLS)
+	$(CARGO) build $(LOCAL) --all-targets
+	$(CARGO) test $(LOCAL)
+	$(PYTEST)
+
+lint: $(TEST_TOOLS)
+	cargo fmt --all --check
+	$(CARGO) clippy $(LOCAL) --all-targets -- -D warnings
+	"$(VENV)/bin/ruff" check
+	"$(VENV)/bin/ruff" format --check
+	"$(VENV)/bin/mypy"
+
+check-without-libtorch:
+	! cargo tree --locked --prefix none | grep '^torch-sys '
+	env -u LIBTORCH cargo build --locked --release
+	$(BIN)/rllm-train --backend local 2>&1 | grep 'no local backend'
+
+bench: build $(TEST_TOOLS)
+	"$(VENV)/bin/python" benches/against_trl.py $(BIN)/rllm-train
+
+$(TORCH):
+	$(PYTHON) -m venv "$(VENV)"
+	"$(VENV)/bin/pip" install torch==$(TORCH_VERSION)
+	touch "$@"
+
+$(TEST_TOOLS): $(TORCH)
+	"$(VENV)/bin/pip" install --quiet torch==$(TORCH_VERSION) --requirement tests/requirements.txt
+	touch "$@"

@@ -1,0 +1,18 @@
+//! The link arguments of a program that uses libtorch. Cargo does not pass them on, so each such package calls this.
+
+use std::path::PathBuf;
+
+pub fn libtorch() {
+    println!("cargo::rerun-if-env-changed=LIBTORCH");
+    let Some(root) = std::env::var_os("LIBTORCH") else { return };
+    let libraries = PathBuf::from(root).join("lib");
+    // So that the program starts with no variable set. Unlike a runpath, this also covers libtorch's own needs.
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{}", libraries.display());
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
+        println!("cargo::rustc-link-arg=-Wl,--disable-new-dtags");
+    }
+    // No symbol of these is used: they register the CUDA kernels when they are loaded.
+    if libraries.join("libtorch_cuda.so").exists() {
+        println!("cargo::rustc-link-arg=-Wl,--no-as-needed,-ltorch_cuda,-lc10_cuda,-ltorch");
+    }
+}

@@ -1,0 +1,88 @@
+//! A linear layer with an optional low-rank adapter.
+
+use anyhow::Result;
+use tch::{Device, Kind, Tensor};
+
+/// Up to this many rows, oneDNN is faster with the operands swapped: it repacks the second on every call.
+const FEW_ROWS: i64 = 160;
+/// Below this many weights, setting up oneDNN costs more than it saves.
+const SMALL_WEIGHT: usize = 1 << 15;
+/// Above this many, repacking them for a convolution costs more than its saving in memory is worth.
+const LARGE_WEIGHT: usize = 1 << 24;
+
+pub(super) struct Linear {
+    /// `[outputs, inputs]`
+    weight: Tensor,
+    bias: Option<Tensor>,
+    /// `[rank, inputs]`, `[outputs, rank]`, and the scale of their product.
+    lora: Option<(Tensor, Tensor, f64)>,
+}
+
+impl Linear {
+    pub fn new(weight: Tensor, bias: Option<Tensor>, lora: Option<(Tensor, Tensor, f64)>) -> Self {
+        Self { weight, bias, lora }
+    }
+
+    /// `[tokens, inputs]` to `[tokens, outputs]`.
+    pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let kind = input.f_kind()?;
+        let mut output = if !suits_onednn(&self.weight, kind) {
+            input.f_linear(&self.weight.f_to_kind(kind)?, None::<Tensor>)?
+        } else if self.weight.is_mkldnn() && input.size()[0] <= FEW_ROWS {
+            onednn_product(&self.weight, &input.f_to_mkldnn(None)?)?.f_tr()?.f_contiguous()?
+        } else if input.requires_grad() && self.weight.numel() <= LARGE_WEIGHT {
+            onednn_convolution(input, &self.weight)?
+        } else {
+            onednn_product(&input.f_to_mkldnn(None)?, &self.weight)?
+        };
+        if let Some((down, up, scale)) = &self.lora {
+            let low_rank = input.f_linear(&down.f_to_kind(kind)?, None::<Tensor>)?.f_mul_scalar(*scale)?;
+            output = output.f_addmm(&low_rank, &up.f_to_kind(kind)?.f_tr()?)?;
+        }
+        if let Some(bias) = &self.bias {
+            output = output.f_add(&bias.f_to_kind(kind)?)?;
+        }
+        Ok(output)
+    }
+
+    /// Takes a snapshot for sampling. Only f32 merges the adapter: bf16 would round small updates away.
+    pub fn freeze(&mut self, kind: Kind) -> Result<()> {
+        self.bias = self.bias.as_ref().map(|bias| snapshot(bias, kind)).transpose()?;
+        self.weight = match self.lora.take() {
+            Some((down, up, scale)) if kind == Kind::Float => self.weight.f_addmm(&up.f_mul_scalar(scale)?, &down)?,
+            Some((down, up, scale)) => {
+                self.lora = Some((snapshot(&down, kind)?, snapshot(&up, kind)?, scale));
+                snapshot(&self.weight, kind)?
+            }
+            None => snapshot(&self.weight, kind)?,
+        };
+        if suits_onednn(&self.weight, kind) {
+            self.weight = self.weight.f_to_mkldnn(None)?;
+        }
+        Ok(())
+    }
+}
+
+/// A tensor that training will not change. One that is not trained is shared.
+pub(super) fn snapshot(tensor: &Tensor, kind: Kind) -> Result<Tensor> {
+    Ok(tensor.f_detach()?.f_to_dtype(kind, false, tensor.requires_grad())?)
+}
+
+/// libtorch's default BLAS leaves more than half of a non-Intel CPU's speed unused.
+fn suits_onednn(weight: &Tensor, kind: Kind) -> bool {
+    kind == Kind::Float && weight.device() == Device::Cpu && weight.numel() >= SMALL_WEIGHT && tch::utils::has_mkldnn()
+}
+
+/// `left` times the transpose of `right`, as a plain tensor.
+fn onednn_product(left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    Ok(left.f_mkldnn_linear(right, None::<Tensor>)?.f_to_dense(None, true)?)
+}
+
+/// The same product as a 1x1 convolution, for which autograd keeps no copies of input and output in oneDNN's layout.
+fn onednn_convolution(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    let (tokens, inputs) = input.size2()?;
+    let image = input.f_reshape([1, tokens, 1, inputs])?.f_permute([0, 3, 1, 2])?;
+    let filters = weight.f_view([-1, 1, 1, inputs])?.f_permute([0, 3, 1, 2])?;
+    let output = image.f_mkldnn_convolution(&filters, None::<Tensor>, [0, 0], [1, 1], [1, 1], 1)?;
+    Ok(output.f_permute([0, 2, 3, 1])?.f_reshape([tokens, -1])?)
+}

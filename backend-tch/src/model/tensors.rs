@@ -1,0 +1,96 @@
+//! Named tensors, and the safetensors files that hold them.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::{Dtype, SafeTensors, View};
+use tch::{Device, Kind, Tensor};
+
+use crate::native;
+use crate::placement::Placement;
+
+pub(crate) type Tensors = BTreeMap<String, Tensor>;
+pub(crate) type Shapes = BTreeMap<String, Vec<i64>>;
+
+/// Reads exactly the tensors in `shapes`. Any other is an error, unless it is `redundant`.
+pub(crate) fn load(
+    files: &[PathBuf],
+    shapes: &Shapes,
+    redundant: impl Fn(&str) -> bool,
+    placement: Placement,
+) -> Result<Tensors> {
+    let mut tensors = Tensors::new();
+    for path in files {
+        let mut read = || {
+            let bytes = native::map(&std::fs::File::open(path)?)?;
+            for (name, stored) in SafeTensors::deserialize(&bytes)?.iter().filter(|(name, _)| !redundant(name)) {
+                let shape: Vec<i64> = stored.shape().iter().map(|size| *size as i64).collect();
+                let expected = shapes.get(name).with_context(|| format!("it holds an unexpected tensor {name}"))?;
+                ensure!(shape == *expected, "{name} has the shape {shape:?}, where the settings imply {expected:?}");
+                let kind = match stored.dtype() {
+                    Dtype::F32 => Kind::Float,
+                    Dtype::F16 => Kind::Half,
+                    Dtype::BF16 => Kind::BFloat16,
+                    other => bail!("{name} is stored as {other}, which is not supported"),
+                };
+                let tensor = Tensor::f_from_data_size(stored.data(), &shape, kind)?;
+                tensors.insert(name.into(), tensor.f_to_device_(placement.device, placement.kind, false, false)?);
+            }
+            Ok(())
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    if let Some(missing) = shapes.keys().find(|name| !tensors.contains_key(*name)) {
+        bail!("the tensor {missing} is missing");
+    }
+    Ok(tensors)
+}
+
+pub(crate) fn shapes(tensors: &Tensors) -> Shapes {
+    tensors.iter().map(|(name, tensor)| (name.clone(), tensor.size())).collect()
+}
+
+/// Copies a tensor to the host only when its turn to be written comes.
+struct Stored<'a> {
+    tensor: &'a Tensor,
+    shape: Vec<usize>,
+    failure: &'a std::cell::OnceCell<tch::TchError>,
+}
+
+impl View for Stored<'_> {
+    fn dtype(&self) -> Dtype {
+        if self.tensor.kind() == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 }
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        let mut bytes = vec![0; self.data_len()];
+        let on_host = self.tensor.f_detach().and_then(|tensor| tensor.f_to(Device::Cpu)?.f_contiguous());
+        if let Err(error) = on_host.and_then(|tensor| tensor.f_copy_data_u8(&mut bytes, tensor.numel())) {
+            let _ = self.failure.set(error);
+        }
+        bytes.into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.tensor.numel() * self.tensor.kind().elt_size_in_bytes()
+    }
+}
+
+/// Writes tensors that are f32 or bf16.
+pub(crate) fn save(path: &Path, tensors: &Tensors) -> Result<()> {
+    let failure = std::cell::OnceCell::new();
+    let stored = tensors.iter().map(|(name, tensor)| {
+        (
+            name,
+            Stored { tensor, shape: tensor.size().into_iter().map(|size| size as usize).collect(), failure: &failure },
+        )
+    });
+    safetensors::serialize_to_file(stored, Some([("format".into(), "pt".into())].into()), path)?;
+    failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
+}

@@ -1,0 +1,23 @@
+//! The crate's only `unsafe` code.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+
+use memmap2::Mmap;
+
+pub(crate) fn map(file: &File) -> std::io::Result<Mmap> {
+    // SAFETY: the map is only read, and only while weights are copied out of it. Nothing of ours rewrites a
+    // weights file in place: checkpoints and the hub's cache are written elsewhere and renamed.
+    unsafe { Mmap::map(file) }
+}
+
+/// Makes the allocator keep freed tensors. By default each large one is a fresh mapping, faulted in page by page.
+pub(crate) fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes two integers and locks the allocator itself.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 30);
+        libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+    }
+}

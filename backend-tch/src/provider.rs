@@ -1,0 +1,67 @@
+//! Finds a model's files and opens a backend on them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rllm_gateway::internal::ModelFiles;
+use rllm_trainer_core::{Backend, BackendProvider, TrainConfig, async_trait};
+
+use crate::handle::LocalBackend;
+use crate::model::ModelConfig;
+use crate::placement::Placement;
+use crate::training::parameters::ModelSource;
+
+const SIDE_FILES: [&str; 5] =
+    ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+
+/// Opens backends on this machine, by the `model` and `local` settings.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct LocalProvider {}
+
+#[async_trait]
+impl BackendProvider for LocalProvider {
+    async fn check(&self, config: &TrainConfig) -> Result<()> {
+        Placement::choose(&config.local)?;
+        model_config(&ModelFiles::new(&config.model.name)?).await.map(drop)
+    }
+
+    async fn open(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Box<dyn Backend>> {
+        let source = fetch(&config.model.name).await?;
+        let backend = LocalBackend::spawn(source, config.clone(), checkpoint.map(Path::to_owned)).await;
+        Ok(Box::new(backend.with_context(|| format!("cannot load model `{}`", config.model.name))?))
+    }
+}
+
+async fn model_config(files: &ModelFiles) -> Result<ModelConfig> {
+    files.require("config.json").await?;
+    ModelConfig::parse(&files.json("config.json").await?)
+        .with_context(|| format!("cannot run model `{}`", files.name()))
+}
+
+pub(crate) async fn fetch(name: &str) -> Result<ModelSource> {
+    let files = ModelFiles::new(name)?;
+    let config = model_config(&files).await?;
+    let mut side_files = Vec::new();
+    for file in SIDE_FILES {
+        side_files.extend(files.find(file).await?);
+    }
+    Ok(ModelSource { name: name.into(), config, weight_files: weight_files(&files).await?, side_files })
+}
+
+async fn weight_files(files: &ModelFiles) -> Result<Vec<PathBuf>> {
+    if let Some(single) = files.find("model.safetensors").await? {
+        return Ok(vec![single]);
+    }
+    let index = files.json("model.safetensors.index.json").await?;
+    let shards: BTreeSet<&str> =
+        index["weight_map"].as_object().into_iter().flatten().filter_map(|(_, shard)| shard.as_str()).collect();
+    ensure!(!shards.is_empty(), "model `{}` has no weights in the safetensors format", files.name());
+    let mut paths = Vec::new();
+    for shard in shards {
+        ensure!(!shard.contains('/'), "model `{}` names a shard outside its folder: {shard}", files.name());
+        paths.push(files.require(shard).await?);
+    }
+    Ok(paths)
+}

@@ -1,0 +1,154 @@
+//! Continuous batching. A step reads: schedule, run the decoder, draw, hand out.
+
+mod draw;
+mod prefix_tree;
+mod scheduler;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rllm_gateway::SampleRequest;
+use rllm_trainer_core::config::LocalConfig;
+use tch::Tensor;
+
+pub(crate) use self::scheduler::Receiver;
+use self::scheduler::{Plan, Scheduler, Sequence};
+use crate::model::{Attention, Decoder, ModelConfig, Visibility};
+use crate::placement::Placement;
+
+/// Bounds the copy of keys and values that one tile of single tokens gathers.
+const KEYS_PER_TILE: usize = 1 << 15;
+
+pub(crate) struct SamplingEngine {
+    scheduler: Scheduler,
+    /// Each layer's keys and values, `[slots, kv_heads, head_dim]`. A CPU commits their pages only as they are used.
+    cache: Vec<(Tensor, Tensor)>,
+    /// The published weights and their version.
+    served: Option<(Decoder, i64)>,
+    pub context_length: usize,
+}
+
+impl SamplingEngine {
+    pub fn new(model: &ModelConfig, placement: Placement, config: &LocalConfig, prefill_tokens: usize) -> Result<Self> {
+        let slot_bytes =
+            2 * model.layers * (model.kv_heads * model.head_dim) as usize * placement.kind.elt_size_in_bytes();
+        let affordable = (config.kv_cache_gb * (1u64 << 30) as f64) as usize / slot_bytes;
+        let slots = affordable.min(config.max_sequences * model.context);
+        ensure!(slots >= 2, "`local.kv_cache_gb` is too small to hold a prompt");
+        if slots < model.context {
+            tracing::info!("`local.kv_cache_gb` limits the model's context from {} to {slots} tokens", model.context);
+        }
+        let pool =
+            || Tensor::f_empty([slots as i64, model.kv_heads, model.head_dim], (placement.kind, placement.device));
+        let cache = (0..model.layers).map(|_| Ok((pool()?, pool()?))).collect::<Result<_>>();
+        Ok(Self {
+            scheduler: Scheduler::new(slots, config.max_sequences, prefill_tokens),
+            cache: cache.context("cannot make room for the KV cache; lower `local.kv_cache_gb`")?,
+            served: None,
+            context_length: model.context.min(slots),
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    /// Only while idle. The old weights go before the new ones are made, and the cache goes with them.
+    pub fn publish(&mut self, version: i64, decoder: impl FnOnce() -> Result<Decoder>) -> Result<()> {
+        self.scheduler.reset();
+        self.served = None;
+        self.served = Some((decoder()?, version));
+        Ok(())
+    }
+
+    pub fn add(&mut self, request: SampleRequest, receiver: Receiver) {
+        match self.check(&request) {
+            Ok(()) => self.scheduler.add(Sequence::new(request, receiver)),
+            Err(error) => drop(receiver.send(Err(error))),
+        }
+    }
+
+    fn check(&self, request: &SampleRequest) -> Result<()> {
+        let (decoder, _) = self.served.as_ref().context("no weights are published")?;
+        ensure!(!request.prompt.is_empty() && request.max_tokens > 0, "there is nothing to sample");
+        let length = request.prompt.len().saturating_add(request.max_tokens);
+        ensure!(length <= self.context_length, "{length} tokens exceed the context of {}", self.context_length);
+        decoder.config.check_tokens(&request.prompt)
+    }
+
+    /// Advances every running sequence. A failure goes to all of them.
+    pub fn step(&mut self) {
+        if let Err(error) = tch::no_grad(|| self.try_step()) {
+            let error = crate::engine::explain(error, "`local.max_sequences` or `local.micro_batch_tokens`");
+            for receiver in self.scheduler.reset() {
+                let _ = receiver.send(Err(anyhow!("{error:#}")));
+            }
+        }
+    }
+
+    fn try_step(&mut self) -> Result<()> {
+        let plan = self.scheduler.schedule();
+        let Some((decoder, version)) = self.served.as_ref().filter(|_| !plan.chunks.is_empty()) else { return Ok(()) };
+        let (hidden, layout) = run(decoder, &mut self.cache, &plan)?;
+        if plan.ready.is_empty() {
+            return Ok(());
+        }
+        // Sequences that have the same tokens so far share one row of logits.
+        let mut rows: Vec<usize> = plan.ready.iter().map(|ready| layout.row(ready.token)).collect();
+        let wanted = rows.clone();
+        rows.sort_unstable();
+        rows.dedup();
+        let logits = decoder.logits(&hidden.f_index_select(0, &decoder.placement.indices(rows.iter().copied())?)?)?;
+        let draws = plan.ready.iter().zip(wanted).map(|(ready, row)| {
+            self.scheduler.sequence(ready.sequence).next_draw(rows.partition_point(|other| *other < row))
+        });
+        let tokens = draw::draw(&logits, &draws.collect::<Vec<_>>(), decoder.placement)?;
+        self.scheduler.deliver(plan.ready.iter().map(|ready| ready.sequence).zip(tokens), *version);
+        Ok(())
+    }
+}
+
+/// The row of the pass at which each of the plan's chunks starts.
+struct Layout(Vec<usize>);
+
+impl Layout {
+    fn row(&self, (chunk, offset): (usize, usize)) -> usize {
+        self.0[chunk] + offset
+    }
+}
+
+/// Computes the plan's tokens into the cache, and returns their hidden states.
+fn run(decoder: &Decoder, cache: &mut [(Tensor, Tensor)], plan: &Plan) -> Result<(Tensor, Layout)> {
+    // Prompts first; then single tokens by the length of their context, so that a tile's padding is small.
+    let mut order: Vec<_> = plan.chunks.iter().enumerate().collect();
+    order.sort_by_key(|(_, chunk)| (chunk.tokens.len() == 1, chunk.context.len()));
+    let (mut starts, mut tokens, mut positions, mut slots) = (vec![0; order.len()], vec![], vec![], vec![]);
+    let mut attention = Attention::new(decoder.placement);
+    let mut singles: Vec<&[usize]> = Vec::new();
+    for (index, chunk) in order {
+        let first = chunk.context.len() - chunk.tokens.len();
+        starts[index] = tokens.len();
+        tokens.extend(&chunk.tokens);
+        positions.extend(first..chunk.context.len());
+        slots.extend(&chunk.context[first..]);
+        if chunk.tokens.len() > 1 {
+            attention.push_shared(chunk.tokens.len(), &chunk.context, Visibility::Causal)?;
+            continue;
+        }
+        let length = chunk.context.len();
+        if singles.first().is_some_and(|shortest| length > 2 * shortest.len() || singles.len() * length > KEYS_PER_TILE)
+        {
+            attention.push_separate(&std::mem::take(&mut singles))?;
+        }
+        singles.push(&chunk.context);
+    }
+    if !singles.is_empty() {
+        attention.push_separate(&singles)?;
+    }
+    let (pass, slots) = (decoder.begin(positions, attention)?, decoder.placement.indices(slots)?);
+    let mut hidden = decoder.embed(&tokens)?;
+    for (layer, (cached_keys, cached_values)) in decoder.layers.iter().zip(cache) {
+        hidden = decoder.layer(layer, &hidden, &pass, &mut |keys, values| {
+            Ok((cached_keys.f_index_copy_(0, &slots, &keys)?, cached_values.f_index_copy_(0, &slots, &values)?))
+        })?;
+    }
+    Ok((hidden, Layout(starts)))
+}

@@ -1,0 +1,140 @@
+//! Scores packed rows, and sends the loss's gradient back through the decoder in stages.
+
+pub(crate) mod optimizer;
+mod pack;
+pub(crate) mod parameters;
+
+use anyhow::{Context, Result, ensure};
+use rllm_trainer_core::{Batch, Logprobs, Loss};
+use tch::{Kind, Tensor};
+
+use self::pack::Pack;
+use crate::model::{Decoder, Pass, log_softmax};
+use crate::placement::to_vec;
+use crate::threads::Threads;
+
+/// The most logits that exist at once.
+fn logits_per_chunk(decoder: &Decoder) -> usize {
+    if decoder.placement.device.is_cuda() { 1 << 28 } else { 1 << 23 }
+}
+
+/// The logprobs of the batch's targets. With a `loss`, its gradient is added to the trained tensors.
+pub(crate) fn run(
+    decoder: &Decoder,
+    batch: &Batch,
+    loss: Option<Loss>,
+    token_budget: usize,
+    threads: &mut Threads,
+) -> Result<Logprobs> {
+    for (index, row) in batch.rows.iter().enumerate() {
+        let check = || {
+            ensure!(
+                row.targets.iter().all(|it| (1..row.tokens.len()).contains(&it.position)),
+                "a target is outside it"
+            );
+            decoder.config.check_tokens(&row.tokens)
+        };
+        check().with_context(|| format!("row {index} of the batch cannot be trained on"))?;
+    }
+    let mut logprobs: Logprobs = batch.rows.iter().map(|row| vec![0.0; row.targets.len()]).collect();
+    for pack in pack::split(&batch.rows, token_budget) {
+        threads.adapt();
+        let mut scorer = Scorer { decoder, batch, pack: &pack, logprobs: &mut logprobs };
+        let scored = match loss {
+            Some(loss) => scorer.forward_backward(loss, 2 * pack.tokens.len() > 3 * token_budget),
+            None => tch::no_grad(|| scorer.forward()),
+        };
+        let longest = pack.positions.iter().max().map_or(0, |last| last + 2);
+        scored.with_context(|| {
+            format!("in a micro-batch of {} tokens, whose longest row has {longest}", pack.tokens.len())
+        })?;
+    }
+    Ok(logprobs)
+}
+
+struct Scorer<'a> {
+    decoder: &'a Decoder,
+    batch: &'a Batch,
+    pack: &'a Pack,
+    logprobs: &'a mut Logprobs,
+}
+
+impl Scorer<'_> {
+    fn begin(&self) -> Result<(Tensor, Pass)> {
+        let attention = self.pack.attention(self.decoder.placement)?;
+        Ok((
+            self.decoder.embed(&self.pack.tokens)?,
+            self.decoder.begin(self.pack.positions.iter().copied(), attention)?,
+        ))
+    }
+
+    fn layer(&self, index: usize, hidden: &Tensor, pass: &Pass) -> Result<Tensor> {
+        self.decoder.layer(&self.decoder.layers[index], hidden, pass, &mut |keys, values| Ok((keys, values)))
+    }
+
+    fn layers(&self, embedded: Tensor, pass: &Pass) -> Result<Tensor> {
+        (0..self.decoder.layers.len()).try_fold(embedded, |hidden, index| self.layer(index, &hidden, pass))
+    }
+
+    fn forward(&mut self) -> Result<()> {
+        let (embedded, pass) = self.begin()?;
+        self.head(&self.layers(embedded, &pass)?, None).map(drop)
+    }
+
+    /// With `recompute`, only each layer's input is kept, and the layer is run again on the way back.
+    fn forward_backward(&mut self, loss: Loss, recompute: bool) -> Result<()> {
+        let (embedded, pass) = self.begin()?;
+        if !recompute {
+            let hidden = self.layers(embedded, &pass)?;
+            return backward(&hidden, &self.head(&hidden, Some(loss))?);
+        }
+        let (mut inputs, mut hidden) = (Vec::new(), embedded.f_detach()?);
+        for index in 0..self.decoder.layers.len() {
+            let output = tch::no_grad(|| self.layer(index, &hidden, &pass))?;
+            inputs.push(std::mem::replace(&mut hidden, output));
+        }
+        let mut gradient = self.head(&hidden, Some(loss))?;
+        while let Some(input) = inputs.pop() {
+            let input = input.f_set_requires_grad(true)?;
+            backward(&self.layer(inputs.len(), &input, &pass)?, &gradient)?;
+            gradient = input.f_grad()?;
+        }
+        backward(&embedded, &gradient)
+    }
+
+    /// Scores the targets a chunk at a time. Returns the gradient of the loss by `hidden`, `[tokens, hidden]`.
+    fn head(&mut self, hidden: &Tensor, loss: Option<Loss>) -> Result<Tensor> {
+        let (placement, vocabulary) = (self.decoder.placement, self.decoder.config.vocabulary as usize);
+        let hidden = hidden.f_detach()?;
+        let mut gradient = hidden.f_zeros_like()?;
+        let by_node: Vec<_> = self.pack.targets.chunk_by(|a, b| a.node == b.node).collect();
+        for nodes in by_node.chunks((logits_per_chunk(self.decoder) / vocabulary).max(1)) {
+            let rows = placement.indices(nodes.iter().map(|targets| targets[0].node))?;
+            let states = hidden.f_index_select(0, &rows)?.f_set_requires_grad(loss.is_some())?;
+            let all = log_softmax(&self.decoder.logits(&states)?, self.batch.temperature)?;
+            let targets =
+                || nodes.iter().enumerate().flat_map(|(row, targets)| targets.iter().map(move |it| (row, it)));
+            let cells = placement.indices(targets().map(|(row, target)| row * vocabulary + target.token as usize))?;
+            let picked = all.f_view([-1])?.f_index_select(0, &cells)?;
+            let mut derivatives = Vec::new();
+            for ((_, at), logprob) in targets().zip(to_vec::<f32>(&picked)?) {
+                self.logprobs[at.row][at.index] = logprob;
+                derivatives
+                    .extend(loss.map(|it| it.gradient(logprob, &self.batch.rows[at.row].targets[at.index]) as f32));
+            }
+            if loss.is_some() {
+                backward(&picked, &Tensor::f_from_slice(&derivatives)?.f_to(placement.device)?)?;
+                gradient = gradient.f_index_copy_(0, &rows, &states.f_grad()?)?;
+            }
+        }
+        Ok(gradient)
+    }
+}
+
+/// Sends `gradient` back from `output`, if anything before it is trained.
+fn backward(output: &Tensor, gradient: &Tensor) -> Result<()> {
+    if output.requires_grad() {
+        output.f_mul(gradient)?.f_sum(Kind::Float)?.f_backward()?;
+    }
+    Ok(())
+}

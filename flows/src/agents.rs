@@ -1,0 +1,40 @@
+//! The built-in agents. They call the gateway as any other agent does.
+
+mod chat;
+
+use anyhow::{Context, Result};
+use async_openai::Client;
+use async_openai::config::OpenAIConfig;
+use rllm_trainer_core::AgentConfig;
+use serde_json::{Value, json};
+
+pub(crate) use self::chat::Chat;
+
+/// A pool of connections to the gateway.
+struct Model(reqwest::Client);
+
+struct Reply {
+    /// As it came, so that it can be sent back unchanged.
+    message: Value,
+}
+
+impl Model {
+    fn new() -> Result<Self> {
+        Ok(Self(reqwest::Client::builder().no_proxy().build()?))
+    }
+
+    /// `request` is a Chat Completions request, without the model's name.
+    async fn ask(&self, base_url: &str, config: &AgentConfig, mut request: Value) -> Result<Reply> {
+        let endpoint = OpenAIConfig::new().with_api_base(base_url).with_api_key(&config.api_key);
+        request["model"] = json!(config.model);
+        let response: Value = Client::build(self.0.clone(), endpoint).chat().create_byot(request).await?;
+        let message = response["choices"][0].get("message").context("the reply has no message")?.clone();
+        Ok(Reply { message })
+    }
+}
+
+impl Reply {
+    fn text(&self) -> &str {
+        self.message["content"].as_str().unwrap_or_default()
+    }
+}

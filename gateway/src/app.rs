@@ -1,0 +1,43 @@
+//! The state that all requests share.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::Semaphore;
+
+use crate::access::Access;
+use crate::config::GatewayConfig;
+use crate::generate::Policy;
+use crate::limits::MAX_BODY_BYTES_IN_FLIGHT;
+use crate::session::Sessions;
+use crate::store::Store;
+
+pub(crate) struct App {
+    pub config: GatewayConfig,
+    pub access: Access,
+    pub store: Arc<Store>,
+    pub sessions: Sessions,
+    pub policy: RwLock<Option<Arc<Policy>>>,
+    pub weight_version: RwLock<Option<i64>>,
+    pub call_slots: Arc<Semaphore>,
+    pub body_bytes: Arc<Semaphore>,
+    /// One for each core: tokenizing takes many times a prompt's size in memory.
+    pub tokenizer_slots: Arc<Semaphore>,
+}
+
+impl App {
+    pub fn open(config: GatewayConfig) -> anyhow::Result<Arc<Self>> {
+        let store = Store::open(Some(&config.db_path))?;
+        Ok(Arc::new(Self {
+            access: Access::new(&config),
+            sessions: Sessions::new(Arc::clone(&store)),
+            policy: RwLock::default(),
+            weight_version: RwLock::new(store.look_up(|reader| reader.weight_version())?),
+            call_slots: Arc::new(Semaphore::new(config.max_calls_in_flight)),
+            body_bytes: Arc::new(Semaphore::new(MAX_BODY_BYTES_IN_FLIGHT)),
+            tokenizer_slots: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))),
+            store,
+            config,
+        }))
+    }
+}

@@ -1,0 +1,10 @@
+//! The time of day.
+
+pub(crate) fn unix_now() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+/// The local time in a `strftime` format. What is not understood stays as it is.
+pub fn local_time(format: &str) -> String {
+    jiff::ZonedDateTime::now().strftime(format).to_string()
+}

@@ -1,0 +1,5 @@
+//! Reading what users point us at: text files, settings and models.
+
+pub mod hub;
+pub mod settings;
+pub mod text;

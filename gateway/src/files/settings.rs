@@ -1,0 +1,45 @@
+//! Reads YAML settings, and answers a misspelt key with the nearest one.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+/// Parses YAML 1.2, where `no` and `off` are text.
+pub fn parse_yaml(text: &str) -> Result<Value> {
+    let mut options = serde_saphyr::Options::default();
+    options.with_snippet = false;
+    options.strict_booleans = true;
+    options.leading_zero_numbers_as_strings = true;
+    Ok(serde_saphyr::from_str_with_options(text, options)?)
+}
+
+/// The keys and values in a YAML file. An empty file has none.
+pub fn read_yaml(path: &Path) -> Result<Map<String, Value>> {
+    let read = || match parse_yaml(&super::text::read(path)?)? {
+        Value::Object(settings) => Ok(settings),
+        Value::Null => Ok(Map::new()),
+        _ => bail!("it should hold lines of the form `key: value`"),
+    };
+    read().with_context(|| format!("cannot read the config file {}", path.display()))
+}
+
+/// Gives settings their types. The error names the key.
+pub fn typed<T: DeserializeOwned>(settings: Value) -> Result<T> {
+    serde_path_to_error::deserialize(settings).map_err(|error| anyhow!("`{}`: {}", error.path(), error.inner()))
+}
+
+/// The error for a key that is none of `known`, all of which may be dotted.
+pub fn unknown_key<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> anyhow::Error {
+    let leaf = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
+    // The last part counts double: the right name in the wrong section is a common slip.
+    let likeness = |candidate: &str| {
+        strsim::normalized_damerau_levenshtein(key, candidate)
+            + 2.0 * strsim::jaro_winkler(&leaf(key), &leaf(candidate))
+    };
+    match known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => anyhow!("unknown setting `{key}`; the nearest is `{nearest}`"),
+        None => anyhow!("unknown setting `{key}`"),
+    }
+}

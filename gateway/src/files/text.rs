@@ -1,0 +1,34 @@
+//! Opens text files as people save them: UTF-8 or UTF-16, with or without a byte order mark.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use encoding_rs::{UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+/// The file as UTF-8 without a mark. Bytes of other encodings pass through, for the caller to refuse by line.
+pub fn open(path: &Path) -> std::io::Result<impl BufRead + use<>> {
+    let mut file = BufReader::new(File::open(path)?);
+    let unmarked_utf16 = match file.fill_buf()? {
+        [1..0x80, 0, ..] => Some(UTF_16LE),
+        [0, 1..0x80, ..] => Some(UTF_16BE),
+        _ => None,
+    };
+    let decoder =
+        DecodeReaderBytesBuilder::new().encoding(unmarked_utf16).utf8_passthru(true).strip_bom(true).build(file);
+    Ok(BufReader::with_capacity(1 << 16, decoder))
+}
+
+/// The whole of a small file.
+pub fn read(path: &Path) -> Result<String> {
+    const MAX_BYTES: u64 = 16 << 20;
+    let mut bytes = Vec::new();
+    open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    anyhow::ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        anyhow!("line {} is not UTF-8; save the file as UTF-8", 1 + memchr::memchr_iter(b'\n', valid).count())
+    })
+}

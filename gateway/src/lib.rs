@@ -1,0 +1,47 @@
+//! An OpenAI-compatible gateway that stores every call with its prompt ids, response ids and logprobs.
+//!
+//! Run it as `rllm-gateway serve`, or embed it with [`Gateway::start`] and give it a [`Policy`] to sample from.
+//! [`GatewayClient`] reads the [`Trace`]s back.
+
+mod access;
+mod app;
+mod call;
+mod chat;
+mod client;
+mod clock;
+mod config;
+mod error;
+mod export;
+mod files;
+mod generate;
+mod json;
+mod limits;
+mod reply;
+mod routes;
+mod sampler;
+mod server;
+mod session;
+mod sse;
+mod store;
+#[cfg(test)]
+mod testing;
+mod trace;
+
+pub use chat::ChatTokenizer;
+pub use client::{GatewayClient, NewSession};
+pub use config::GatewayConfig;
+pub use generate::Policy;
+pub use sampler::{Finish, SampleRequest, SampledToken, Sampler};
+pub use server::Gateway;
+pub use trace::{LogprobKind, TokenCounts, Trace, TraceStatus};
+
+/// Shared with the workspace's other crates. Internal: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::access::new_key;
+    pub use crate::clock::local_time;
+    pub use crate::export::export;
+    pub use crate::files::{hub::ModelFiles, settings, text};
+    pub use crate::routes::path::encode as encode_id;
+    pub use crate::server::raise_open_file_limit;
+}

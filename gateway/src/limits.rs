@@ -1,0 +1,11 @@
+//! The fixed limits on what a client may send.
+
+pub(crate) const MAX_BODY_BYTES: usize = 64 << 20;
+/// Request bodies held at once, over all clients.
+pub(crate) const MAX_BODY_BYTES_IN_FLIGHT: usize = 1 << 30;
+/// Well under serde_json's 128, so that a body can still be parsed from inside a trace or an episode.
+pub(crate) const MAX_JSON_DEPTH: usize = 100;
+pub(crate) const MAX_ID_BYTES: usize = 1024;
+pub(crate) const MAX_CHOICES: usize = 128;
+pub(crate) const MAX_STOP_STRINGS: usize = 64;
+pub(crate) const MAX_STOP_BYTES: usize = 1024;

@@ -1,0 +1,60 @@
+//! Sends each request to its handler, once its caller is allowed there.
+
+mod admin;
+mod body;
+mod inference;
+mod listing;
+pub(crate) mod path;
+mod sessions;
+mod traces;
+
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use http::request::Parts;
+use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use self::path::{Management, Route};
+use crate::app::App;
+use crate::error::ApiError;
+
+type Result<T = Response> = std::result::Result<T, ApiError>;
+
+pub(crate) async fn dispatch(app: Arc<App>, request: http::Request<Incoming>) -> Response {
+    let (head, body) = request.into_parts();
+    match path::parse(&head.method, head.uri.path()) {
+        Ok(Route::Health) => ok(json!({"status": "ok"})).into_response(),
+        Ok(Route::Inference(target)) => inference::serve(app, target, head, body).await,
+        Ok(Route::Management(route)) => Box::pin(manage(&app, route, head, body)).await.into_response(),
+        Err(error) => error.into_response(),
+    }
+}
+
+async fn manage(app: &App, route: Management, head: Parts, body: Incoming) -> Result {
+    app.access.allow_management(&app.access.identify(&head.headers, &app.store)?, &head.headers)?;
+    let body = body::read(app, body).await?;
+    match route {
+        Management::CreateSession => sessions::create(app, body::typed(&body)?).await,
+        Management::ListSessions => sessions::list(app, query(&head)?).await,
+        Management::Session(uid) => sessions::show(app, uid).await,
+        Management::CloseSession(uid) => sessions::close(app, uid, body::typed(&body)?).await,
+        Management::DeleteSession(uid) => sessions::delete(app, vec![uid]).await,
+        Management::DeleteSessions => sessions::delete_batch(app, body::typed(&body)?).await,
+        Management::SessionTraces(uid) => traces::list(app, vec![uid], query(&head)?).await,
+        Management::QueryTraces => traces::query(app, body::typed(&body)?, query(&head)?).await,
+        Management::Trace(id) => traces::show(app, id).await,
+        Management::Flush => admin::flush(app).await,
+        Management::WeightVersion => admin::weight_version(app),
+        Management::SetWeightVersion => admin::set_weight_version(app, body::typed(&body)?).await,
+    }
+}
+
+fn query<T: DeserializeOwned>(head: &Parts) -> Result<T> {
+    axum::extract::Query::try_from_uri(&head.uri).map(|query| query.0).map_err(|it| ApiError::invalid(it.body_text()))
+}
+
+fn ok(body: impl serde::Serialize) -> Result {
+    Ok(axum::Json(body).into_response())
+}

@@ -1,0 +1,84 @@
+//! Reads a request's body within the limits on size and memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use serde::de::DeserializeOwned;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::Result;
+use crate::app::App;
+use crate::error::ApiError;
+use crate::limits::MAX_BODY_BYTES;
+
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A body that gives its share of the memory budget back when its last user lets go of it.
+struct Budgeted {
+    bytes: Vec<u8>,
+    share: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Budgeted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub(super) async fn read(app: &App, mut body: Incoming) -> Result<Bytes> {
+    let collected = tokio::time::timeout(READ_TIMEOUT, collect(app, &mut body)).await;
+    let too_slow =
+        || ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the request's body took too long to arrive");
+    collected.map_err(|_| too_slow())?.inspect_err(|_| discard(body))
+}
+
+async fn collect(app: &App, body: &mut Incoming) -> Result<Bytes> {
+    let announced = body.size_hint().lower();
+    check_size(announced)?;
+    let mut read = Budgeted { bytes: Vec::with_capacity(announced as usize), share: None };
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|error| ApiError::invalid(format!("the request's body broke off: {error}")))?;
+        let Some(data) = frame.data_ref() else { continue };
+        check_size((read.bytes.len() + data.len()) as u64)?;
+        let share = Arc::clone(&app.body_bytes)
+            .try_acquire_many_owned(data.len() as u32)
+            .map_err(|_| ApiError::overloaded("the requests in flight hold too much data; try again"))?;
+        match &mut read.share {
+            Some(held) => held.merge(share),
+            None => read.share = Some(share),
+        }
+        read.bytes.extend_from_slice(data);
+    }
+    Ok(Bytes::from_owner(read))
+}
+
+/// Reads on after a refusal, for a while: a client that is still sending would get a reset in place of the error.
+pub(super) fn discard(mut body: Incoming) {
+    tokio::spawn(tokio::time::timeout(Duration::from_secs(10), async move {
+        while let Some(Ok(_)) = body.frame().await {}
+    }));
+}
+
+fn check_size(bytes: u64) -> Result<()> {
+    if bytes > MAX_BODY_BYTES as u64 {
+        let message = format!("the request's body is larger than {} MiB", MAX_BODY_BYTES >> 20);
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    }
+    Ok(())
+}
+
+pub(super) fn members(body: &[u8]) -> Result<Vec<crate::json::Member<'_>>> {
+    crate::json::members(body).map_err(|error| ApiError::invalid(format!("the body is not a JSON object: {error}")))
+}
+
+/// A management route's body. An empty one counts as `{}`.
+pub(super) fn typed<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    let body = if body.trim_ascii().is_empty() { b"{}" } else { body };
+    members(body)?;
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(body))
+        .map_err(|error| ApiError::invalid(error.to_string()))
+}

@@ -1,0 +1,186 @@
+//! Reads a method and a path as a route. Session ids may hold `/`, so paths are read from the right.
+
+use http::{Method, StatusCode};
+use percent_encoding::percent_decode_str;
+
+use super::Result;
+use crate::error::ApiError;
+use crate::limits::MAX_ID_BYTES;
+
+/// An id whose last part is one of these could not be told from a route.
+const ROUTE_WORDS: [&str; 11] = [
+    "agents",
+    "chat",
+    "close",
+    "completions",
+    "count_tokens",
+    "messages",
+    "models",
+    "responses",
+    "reward",
+    "traces",
+    "v1",
+];
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Route {
+    Health,
+    Inference(Target),
+    Management(Management),
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Target {
+    pub session: Option<String>,
+    pub agent: Option<String>,
+    pub endpoint: Endpoint,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Endpoint {
+    Chat,
+    Models,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Management {
+    CreateSession,
+    ListSessions,
+    Session(String),
+    CloseSession(String),
+    DeleteSession(String),
+    DeleteSessions,
+    SessionTraces(String),
+    QueryTraces,
+    Trace(String),
+    Flush,
+    WeightVersion,
+    SetWeightVersion,
+}
+
+pub(crate) fn parse(method: &Method, path: &str) -> Result<Route> {
+    use Management::*;
+    let management = match (method.as_str(), path) {
+        ("GET" | "HEAD", "/health") => return Ok(Route::Health),
+        ("POST", "/sessions") => CreateSession,
+        ("GET", "/sessions") => ListSessions,
+        ("POST", "/sessions/batch_delete") => DeleteSessions,
+        ("POST", "/traces/query") => QueryTraces,
+        ("POST", "/admin/flush") => Flush,
+        ("GET", "/admin/weight_version") => WeightVersion,
+        ("POST", "/admin/weight_version") => SetWeightVersion,
+        ("GET", _) if let Some(id) = path.strip_prefix("/traces/") => Trace(decode(id)?),
+        _ if let Some(rest) = path.strip_prefix("/sessions/") => return in_session(method, rest),
+        _ if let Some(rest) = path.strip_prefix("/v1/") => return inference(method, None, rest),
+        _ => return Err(no_route(method, path)),
+    };
+    Ok(Route::Management(management))
+}
+
+fn in_session(method: &Method, path: &str) -> Result<Route> {
+    let management = match method.as_str() {
+        "DELETE" => Management::DeleteSession(session_uid(path)?),
+        "GET" if let Some(uid) = path.strip_suffix("/traces") => Management::SessionTraces(session_uid(uid)?),
+        "GET" if !path.ends_with("/v1/models") => Management::Session(session_uid(path)?),
+        "POST" if let Some(uid) = path.strip_suffix("/close") => Management::CloseSession(session_uid(uid)?),
+        _ if let Some((owner, rest)) = path.rsplit_once("/v1/") => return inference(method, Some(owner), rest),
+        _ => return Err(no_route(method, &format!("/sessions/{path}"))),
+    };
+    Ok(Route::Management(management))
+}
+
+/// `owner` is `UID` or `UID/agents/NAME`.
+fn inference(method: &Method, owner: Option<&str>, rest: &str) -> Result<Route> {
+    // A base URL that ends in a slash is often joined to a path that starts with one.
+    let endpoint = match (method.as_str(), rest.trim_matches('/')) {
+        ("POST", "chat/completions") => Endpoint::Chat,
+        ("GET", "models") => Endpoint::Models,
+        _ => return Err(no_route(method, &format!("/v1/{rest}"))),
+    };
+    let (session, agent) = match owner.map(|owner| owner.rsplit_once("/agents/").ok_or(owner)) {
+        Some(Ok((uid, name))) => (Some(session_uid(uid)?), Some(agent_name(name)?)),
+        Some(Err(uid)) => (Some(session_uid(uid)?), None),
+        None => (None, None),
+    };
+    Ok(Route::Inference(Target { session, agent, endpoint }))
+}
+
+fn session_uid(encoded: &str) -> Result<String> {
+    let uid = decode(encoded)?;
+    check_session_uid(&uid)?;
+    Ok(uid)
+}
+
+pub(crate) fn check_session_uid(uid: &str) -> Result<()> {
+    check_id("a session id", uid)?;
+    let last_part = uid.rsplit_once('/').map(|(_, last)| last);
+    if uid.contains("/agents/") || last_part.is_some_and(|last| ROUTE_WORDS.contains(&last)) {
+        let words = ROUTE_WORDS.join(", /");
+        return Err(ApiError::invalid(format!(
+            "session id {uid:?} could not be told from a route: it may not hold /agents/, or end in /{words}"
+        )));
+    }
+    if uid.split('/').any(|part| part == "." || part == "..") {
+        return Err(ApiError::invalid(format!("session id {uid:?} holds `.` or `..`, which clients remove from URLs")));
+    }
+    Ok(())
+}
+
+fn agent_name(encoded: &str) -> Result<String> {
+    let name = decode(encoded)?;
+    check_id("an agent's name", &name)?;
+    if encoded.contains('/') {
+        return Err(ApiError::invalid("a session id may not hold /agents/, and an agent's name may not hold /"));
+    }
+    Ok(name)
+}
+
+pub(crate) fn check_id(what: &str, id: &str) -> Result<()> {
+    if id.is_empty() || id.len() > MAX_ID_BYTES || id.contains(char::is_control) {
+        return Err(ApiError::invalid(format!("{what} must have 1 to {MAX_ID_BYTES} bytes and no control characters")));
+    }
+    Ok(())
+}
+
+fn decode(encoded: &str) -> Result<String> {
+    Ok(percent_decode_str(encoded).decode_utf8().map_err(|_| ApiError::invalid("the path is not UTF-8"))?.into_owned())
+}
+
+/// An id as part of a URL's path.
+pub fn encode(id: &str) -> String {
+    use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b':').remove(b'/');
+    utf8_percent_encode(id, ESCAPED).to_string()
+}
+
+fn no_route(method: &Method, path: &str) -> ApiError {
+    let path: String = path.chars().take(200).collect();
+    ApiError::new(StatusCode::NOT_FOUND, "no_such_route", format!("there is no route {method} {path}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_route_finds_the_id_that_was_encoded() {
+        for uid in ["plain", "suite/v1/task:0", "任务-é-🙂", "a b?c#d%e", "traces", "x/close/y"] {
+            let route = |method, tail| parse(&method, &format!("/sessions/{}{tail}", encode(uid))).unwrap();
+            let chat = |agent: Option<&str>| {
+                let (session, agent) = (Some(uid.into()), agent.map(String::from));
+                Route::Inference(Target { session, agent, endpoint: Endpoint::Chat })
+            };
+            assert_eq!(route(Method::POST, "/v1/chat/completions"), chat(None));
+            assert_eq!(route(Method::POST, "/agents/judge/v1/chat/completions"), chat(Some("judge")));
+            assert_eq!(route(Method::GET, ""), Route::Management(Management::Session(uid.into())));
+            assert_eq!(route(Method::GET, "/traces"), Route::Management(Management::SessionTraces(uid.into())));
+        }
+    }
+
+    #[test]
+    fn ambiguous_and_oversized_ids_are_refused() {
+        for uid in ["a/agents/b", "a/traces", "a/v1", "a/../b", "", "a\nb", &"x".repeat(MAX_ID_BYTES + 1)] {
+            assert!(check_session_uid(uid).is_err(), "{uid:?}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The routes that make, list, close and delete sessions.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Result, listing, ok, path};
+use crate::access;
+use crate::app::App;
+use crate::error::ApiError;
+
+const SESSIONS_PER_PAGE: usize = 1000;
+/// These decide what kind of reply the client gets, so a session cannot change them behind its back.
+const NOT_SAMPLING_PARAMS: [&str; 4] = ["messages", "prompt", "stream", "stream_options"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Create {
+    session_uid: Option<String>,
+    session_id: Option<String>,
+    metadata: Option<Map<String, Value>>,
+    sampling_params: Option<Map<String, Value>>,
+}
+
+pub(super) async fn create(app: &App, request: Create) -> Result {
+    let uid = match (request.session_uid, request.session_id) {
+        (Some(uid), Some(id)) if uid != id => return Err(ApiError::invalid("`session_uid` and `session_id` differ")),
+        (uid, id) => uid.or(id).unwrap_or_else(|| uuid::Uuid::now_v7().to_string()),
+    };
+    path::check_session_uid(&uid)?;
+    let mut params = request.sampling_params.iter().flat_map(Map::keys);
+    if let Some(name) = params.find(|name| NOT_SAMPLING_PARAMS.contains(&name.as_str())) {
+        return Err(ApiError::invalid(format!("`{name}` cannot be one of a session's `sampling_params`")));
+    }
+    let key = access::new_key();
+    let (digest, stored_uid) = (access::digest(&key), uid.clone());
+    let stored = app.store.write(move |database| {
+        database.upsert_session(&stored_uid, request.metadata.as_ref(), request.sampling_params.as_ref(), &digest)
+    });
+    stored.await?;
+    app.sessions.reload(&uid)?;
+    let url = format!("/sessions/{}/v1", path::encode(&uid));
+    ok(json!({"session_id": uid, "session_uid": uid, "url": url, "api_key": key}))
+}
+
+#[derive(Deserialize)]
+pub(super) struct Page {
+    since: Option<f64>,
+    after: Option<String>,
+    limit: Option<usize>,
+}
+
+pub(super) async fn list(app: &App, page: Page) -> Result {
+    let mut after = match &page.after {
+        Some(uid) => app.store.look_up(|reader| reader.session_row(uid))?.ok_or_else(|| unknown(uid))?,
+        None => 0,
+    };
+    let mut left = page.limit.unwrap_or(usize::MAX);
+    listing::stream(&app.store, move |reader| {
+        let sessions = reader.sessions_after(after, page.since, left.min(SESSIONS_PER_PAGE))?;
+        after = sessions.last().map_or(after, |session| session.row);
+        left -= sessions.len();
+        Ok(sessions)
+    })
+    .await
+}
+
+pub(super) async fn show(app: &App, uid: String) -> Result {
+    let missing = unknown(&uid);
+    ok(app.store.read(move |reader| reader.session(&uid)).await?.ok_or(missing)?)
+}
+
+fn unknown(uid: &str) -> ApiError {
+    ApiError::not_found(format!("there is no session {uid:?}"))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Close {
+    task_id: Option<Value>,
+    task: Option<Value>,
+    artifacts: Option<Map<String, Value>>,
+}
+
+pub(super) async fn close(app: &App, uid: String, request: Close) -> Result {
+    let stored_uid = uid.clone();
+    app.store.write(move |database| database.add_outcome(&stored_uid, "closed", &json!(request))).await?;
+    app.sessions.reload(&uid)?;
+    ok(json!({"session_id": uid, "session_uid": uid, "state": "closed"}))
+}
+
+#[derive(Deserialize)]
+pub(super) struct Batch {
+    #[serde(alias = "session_uids")]
+    session_ids: Vec<String>,
+}
+
+pub(super) async fn delete_batch(app: &App, batch: Batch) -> Result {
+    delete(app, batch.session_ids).await
+}
+
+pub(super) async fn delete(app: &App, uids: Vec<String>) -> Result {
+    ok(json!({"deleted": app.sessions.delete(uids).await?}))
+}

@@ -1,0 +1,61 @@
+//! The routes that read traces.
+
+use serde::Deserialize;
+
+use super::{Result, listing, ok};
+use crate::app::App;
+use crate::error::ApiError;
+use crate::store::TraceFilter;
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Statuses {
+    Complete,
+    All,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Page {
+    since: Option<f64>,
+    after: Option<String>,
+    limit: Option<usize>,
+    status: Option<Statuses>,
+}
+
+pub(super) async fn list(app: &App, sessions: Vec<String>, page: Page) -> Result {
+    let after = match &page.after {
+        Some(id) => app.store.look_up(|reader| reader.trace_row(id))?.ok_or_else(|| unknown(id))?,
+        None => 0,
+    };
+    let all_statuses = page.status == Some(Statuses::All);
+    let filter = TraceFilter { sessions: Some(sessions), since: page.since, after, limit: page.limit, all_statuses };
+    let mut cursor = app.store.read(|reader| reader.traces(filter)).await?;
+    listing::stream(&app.store, move |reader| cursor.next_page(reader)).await
+}
+
+#[derive(Deserialize)]
+pub(super) struct Query {
+    #[serde(alias = "session_uids")]
+    session_ids: Vec<String>,
+    #[serde(flatten)]
+    page: Page,
+}
+
+pub(super) async fn query(app: &App, Query { session_ids, page }: Query, in_url: Page) -> Result {
+    let page = Page {
+        since: page.since.or(in_url.since),
+        after: page.after.or(in_url.after),
+        limit: page.limit.or(in_url.limit),
+        status: page.status.or(in_url.status),
+    };
+    list(app, session_ids, page).await
+}
+
+pub(super) async fn show(app: &App, id: String) -> Result {
+    let missing = unknown(&id);
+    ok(app.store.read(move |reader| reader.trace(&id)).await?.ok_or(missing)?)
+}
+
+fn unknown(id: &str) -> ApiError {
+    ApiError::not_found(format!("there is no trace {id:?}"))
+}

@@ -1,0 +1,116 @@
+//! Listens, serves connections, and drains them at shutdown.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::app::App;
+use crate::config::GatewayConfig;
+use crate::generate::Policy;
+use crate::routes;
+
+/// Longer than the time for which SDKs and load balancers keep a connection, so that we never close one first.
+const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(620);
+
+/// A running gateway. Dropping it starts a shutdown; [`Gateway::shutdown`] also waits for it.
+pub struct Gateway {
+    address: SocketAddr,
+    app: Arc<App>,
+    stop: DropGuard,
+    server: JoinHandle<()>,
+}
+
+impl Gateway {
+    /// Opens the database and starts serving.
+    pub async fn start(config: GatewayConfig) -> Result<Self> {
+        let (host, port) = (config.host.clone(), config.port);
+        let cannot_listen = || format!("cannot listen on {host}:{port}");
+        let address = resolve(&host, port).await.with_context(cannot_listen)?;
+        let listener = listen(address).with_context(cannot_listen)?;
+        let address = listener.local_addr()?;
+        let app = App::open(config)?;
+        let stop = CancellationToken::new();
+        let server = tokio::spawn(serve(listener, Arc::clone(&app), stop.clone()));
+        Ok(Self { address, app, stop: stop.drop_guard(), server })
+    }
+
+    /// Where the gateway listens, such as `http://127.0.0.1:9090`.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// Answers all later calls from `policy`.
+    pub fn set_policy(&self, policy: Policy) {
+        *self.app.policy.write() = Some(Arc::new(policy));
+    }
+
+    /// Takes no more requests, lets those in flight finish, and closes the database.
+    pub async fn shutdown(self) {
+        drop(self.stop);
+        let _ = self.server.await;
+    }
+}
+
+async fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
+    let addresses = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?;
+    addresses.min_by_key(SocketAddr::is_ipv6).context("the name has no address")
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(4096)
+}
+
+async fn serve(listener: TcpListener, app: Arc<App>, stop: CancellationToken) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_CONNECTION_TIMEOUT);
+    let graceful = GracefulShutdown::new();
+    let mut connections = JoinSet::new();
+    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+        while connections.try_join_next().is_some() {}
+        let socket = match accepted {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        let _ = socket.set_nodelay(true);
+        let app = Arc::clone(&app);
+        let service = service_fn(move |request| {
+            let app = Arc::clone(&app);
+            // Boxed, so that an idle connection does not hold room for the largest handler.
+            Box::pin(async move { Ok::<_, Infallible>(routes::dispatch(app, request).await) })
+        });
+        connections.spawn(graceful.watch(http.serve_connection(TokioIo::new(socket), service)));
+    }
+    drop(listener);
+    if tokio::time::timeout(Duration::from_secs_f64(app.config.drain_timeout), graceful.shutdown()).await.is_err() {
+        tracing::warn!("calls still running after `drain_timeout` are stored as aborted");
+    }
+    connections.shutdown().await;
+    app.store.close().await;
+}
+
+/// The usual soft limit of 1024 files is fewer than a few hundred agents need.
+pub fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
+    if limit.current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    }
+}

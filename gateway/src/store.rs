@@ -1,0 +1,109 @@
+//! Sessions and traces in SQLite. One thread writes; a write's future ends when it is committed.
+
+mod delta;
+mod open;
+mod reader;
+mod row;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rusqlite::Connection;
+
+pub(crate) use self::reader::{Reader, TraceFilter};
+pub(crate) use self::row::{Head, NewTrace};
+pub(crate) use self::writer::{Transaction, Writer};
+
+const IDLE_READERS: usize = 4;
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub(crate) enum StoreError {
+    #[error(transparent)]
+    Sqlite(Arc<rusqlite::Error>),
+    #[error("a stored record is damaged: {0}")]
+    Damaged(String),
+    #[error("the gateway is shutting down")]
+    Closed,
+}
+
+impl StoreError {
+    pub fn is_full(&self) -> bool {
+        matches!(self, Self::Sqlite(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull))
+    }
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(Arc::new(error))
+    }
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Damaged(error.to_string())
+    }
+}
+
+pub(crate) type Result<T> = std::result::Result<T, StoreError>;
+
+pub(crate) struct Store {
+    path: PathBuf,
+    idle_readers: Mutex<Vec<Connection>>,
+    writer: Writer,
+}
+
+impl Store {
+    /// Opens the database at `path`, or one in memory.
+    pub fn open(path: Option<&Path>) -> anyhow::Result<Arc<Self>> {
+        let database = open::for_writing(path)?;
+        let path = database.path.clone();
+        Ok(Arc::new(Self { path, idle_readers: Mutex::default(), writer: Writer::spawn(database)? }))
+    }
+
+    /// Queues `change` at once: it is made even if the future is dropped.
+    pub fn write<T, F>(&self, change: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Transaction) -> Result<T> + Send + 'static,
+    {
+        self.writer.submit(change)
+    }
+
+    /// Runs a query on the calling thread. For look-ups by key, which cost less than a change of thread.
+    pub fn look_up<T>(&self, query: impl FnOnce(Reader) -> Result<T>) -> Result<T> {
+        let idle = self.idle_readers.lock().pop();
+        let connection = idle.map_or_else(|| open::for_reading(&self.path), Ok)?;
+        let result = query(Reader(&connection));
+        let mut idle = self.idle_readers.lock();
+        if idle.len() < IDLE_READERS {
+            idle.push(connection);
+        }
+        result
+    }
+
+    /// Runs a query that may take a while.
+    pub async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        query: impl FnOnce(Reader) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = Arc::clone(self);
+        tokio::task::spawn_blocking(move || store.look_up(query)).await.map_err(|_| StoreError::Closed)?
+    }
+
+    /// Commits what is queued and releases the file.
+    pub async fn close(&self) {
+        // The last connection to close folds the log into the database, and only the writer's can.
+        self.idle_readers.lock().clear();
+        self.writer.stop().await;
+    }
+}
+
+/// Reads a database that a gateway may be writing to.
+pub(crate) fn inspect<T>(path: &Path, query: impl FnOnce(Reader) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    query(Reader(&open::for_inspection(path)?))
+}
+
+#[cfg(test)]
+mod tests;

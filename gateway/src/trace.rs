@@ -1,0 +1,107 @@
+//! The record of one model call.
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+/// One choice of one model call, with the token ids that the model saw and sampled.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Trace {
+    /// Unique among all traces.
+    pub trace_id: String,
+    /// The session that the call was made in.
+    pub session_uid: String,
+    /// The same value, under the name that rLLM's clients read.
+    pub(crate) session_id: String,
+    /// The trajectory named in the call's URL, if any.
+    pub agent: Option<String>,
+    /// The `id` of the reply that the client got.
+    pub response_id: Option<String>,
+    /// Which choice of that reply this is.
+    pub choice_index: u32,
+    /// How the call ended.
+    pub status: TraceStatus,
+    /// The model that answered.
+    pub model: String,
+    /// The conversation, as Chat Completions messages.
+    pub messages: Box<RawValue>,
+    /// The ids that the model was given.
+    pub prompt_token_ids: Vec<u32>,
+    /// The reply, as a Chat Completions message.
+    pub response_message: Value,
+    /// The ids that the model sampled.
+    pub completion_token_ids: Vec<u32>,
+    /// One log-probability for each sampled id.
+    pub logprobs: Vec<f64>,
+    /// Which distribution `logprobs` comes from.
+    pub logprob_kind: Option<LogprobKind>,
+    /// Expert routing of a mixture-of-experts model, if the worker sent it.
+    pub routing_matrices: Option<Value>,
+    /// Why sampling stopped. Only complete calls have one.
+    pub finish_reason: Option<String>,
+    /// The weights that sampled the reply.
+    pub weight_version: Option<i64>,
+    /// From the request's arrival to the reply's end.
+    pub latency_ms: f64,
+    /// The sizes of the prompt and the reply.
+    pub token_counts: TokenCounts,
+    /// When the call was stored, in Unix seconds.
+    pub timestamp: f64,
+    /// Notes on the call, such as `untrainable` and `error`.
+    pub metadata: Map<String, Value>,
+    /// The client's request.
+    pub raw_request: Box<RawValue>,
+    /// A worker's reply without its token data, unless it was streamed.
+    pub raw_response: Option<Box<RawValue>>,
+}
+
+impl Trace {
+    /// Why this call cannot be trained on, if it cannot.
+    pub fn untrainable(&self) -> Option<&str> {
+        self.metadata.get("untrainable")?.as_str()
+    }
+
+    /// The code of the error that a failed call ended with, such as `context_length_exceeded`.
+    pub fn error_code(&self) -> Option<&str> {
+        self.metadata.get("error")?.get("code")?.as_str()
+    }
+}
+
+/// How a call ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TraceStatus {
+    /// The whole reply was handed to the client.
+    Complete,
+    /// The client left before the reply's end.
+    Aborted,
+    /// The client got an error.
+    Failed,
+}
+
+/// The distribution that a logprob was read from. The kinds agree at temperature 1.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum LogprobKind {
+    /// The model's own, before any sampling setting.
+    Raw,
+    /// After temperature, before top-k and top-p.
+    Tempered,
+    /// After every sampling setting.
+    Processed,
+    /// The server does not say.
+    Unknown,
+}
+
+/// The sizes of a call, in tokens.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TokenCounts {
+    /// Tokens given to the model.
+    pub prompt: usize,
+    /// Tokens sampled.
+    pub completion: usize,
+}

@@ -1,0 +1,84 @@
+//! The command line, and the setting that each flag stands for.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+use rllm_trainer_core::TrainConfig;
+use rllm_trainer_core::config::ConfigBuilder;
+
+/// Trains an agent with reinforcement learning. The agent only has to read OPENAI_BASE_URL.
+#[derive(Parser)]
+#[command(version, arg_required_else_help = true, args_override_self = true)]
+pub(crate) struct Cli {
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+/// Declares flags that each set one key. Their values are checked where the settings are.
+macro_rules! settings {
+    ($($flag:ident $value:literal => $key:literal: $help:literal,)*) => {
+        #[derive(Args)]
+        pub(crate) struct Settings {
+            /// A YAML file of settings; later files win
+            #[arg(long, value_name = "FILE")]
+            config: Vec<PathBuf>,
+            $(
+                #[arg(long, value_name = $value, allow_negative_numbers = true, help = concat!($help, " [", $key, "]"))]
+                $flag: Option<String>,
+            )*
+            /// Go on from the last checkpoint in --output, with the settings saved there
+            #[arg(long)]
+            resume: bool,
+            /// Any setting, such as algorithm.kl_beta=0.01; these win over flags
+            #[arg(value_name = "KEY=VALUE")]
+            overrides: Vec<String>,
+        }
+
+        impl Settings {
+            fn flags(&self) -> impl Iterator<Item = (&'static str, &String)> {
+                [$(($key, &self.$flag)),*].into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)))
+            }
+        }
+    };
+}
+
+settings! {
+    backend "KIND" => "backend": "Where to train: local",
+    model "NAME|DIR" => "model.name": "A Hugging Face name or a folder",
+    agent "AGENT" => "agent": "A command line, a URL, or a built-in: chat",
+    evaluator "EVALUATOR" => "evaluator": "A command line, a URL, or a built-in: math, exact, contains, choice",
+    train_dataset "FILE" => "data.train": "The training tasks",
+    val_dataset "FILE" => "data.val": "The validation tasks",
+    group_size "N" => "algorithm.group_size": "Rollouts for each task",
+    batch_size "N" => "data.train_batch_size": "Tasks in a step",
+    lr "RATE" => "training.lr": "The learning rate",
+    lora_rank "N|null" => "model.lora_rank": "The adapter's rank; null trains all weights",
+    epochs "N" => "training.total_epochs": "Passes over the training tasks",
+    max_steps "N" => "training.total_steps": "Steps to train for, in place of epochs",
+    max_tokens "N" => "data.max_response_length": "The longest reply to one call",
+    temperature "T" => "sampling.temperature": "The sampling temperature",
+    val_freq "N" => "training.val_freq": "Steps between validations",
+    save_freq "N" => "training.save_freq": "Steps between checkpoints",
+    project "NAME" => "project": "Groups runs",
+    experiment "NAME" => "experiment": "Names this run",
+    output "DIR" => "output": "The run's folder",
+    device "DEVICE" => "local.device": "auto, cpu, cuda or cuda:N",
+}
+
+impl Settings {
+    pub fn resolve(&self) -> Result<TrainConfig> {
+        let config = self.over(TrainConfig::builder())?;
+        match config.saved_settings().filter(|_| config.resume) {
+            Some(saved) => self.over(TrainConfig::builder().file(saved)),
+            None => Ok(config),
+        }
+    }
+
+    fn over(&self, base: ConfigBuilder) -> Result<TrainConfig> {
+        let builder = self.config.iter().fold(base, ConfigBuilder::file);
+        let builder = self.flags().fold(builder, |builder, (key, value)| builder.set(key, value));
+        let builder = if self.resume { builder.set("resume", true) } else { builder };
+        self.overrides.iter().fold(builder, |builder, assignment| builder.assignment(assignment)).build()
+    }
+}

@@ -1,0 +1,60 @@
+import functools
+
+import pytest
+from harness import Run, python, write_jsonl
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    @functools.cache
+    def make(architecture="qwen2"):
+        from tiny_models import make_model
+
+        return make_model(architecture, tmp_path_factory.mktemp(architecture))
+
+    return make
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    rows = [{"id": f"t{n}", "question": f"Say something about {7**n}.", "answer": n} for n in range(10)]
+    return write_jsonl(tmp_path / "tasks.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def letters_url():
+    """An HTTP evaluator whose reward is the share of letters in the answer."""
+    from services import letters, serve
+
+    with serve(letters) as url:
+        yield url
+
+
+@pytest.fixture
+def run(tmp_path, tiny_model, tasks, letters_url):
+    """A short run of the built-in agent on a tiny model."""
+    return Run(
+        tmp_path / "run",
+        model=tiny_model(),
+        agent="chat",
+        evaluator=letters_url,
+        train_dataset=tasks,
+        batch_size=2,
+        group_size=4,
+        max_tokens=8,
+        max_steps=1,
+        lora_rank=4,
+        lr=0.01,
+    )
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Makes a command line from Python code, which can use what programs/inline.py defines."""
+
+    def make(code):
+        path = tmp_path / f"script-{abs(hash(code))}.txt"
+        path.write_text(code)
+        return python("inline.py", path)
+
+    return make

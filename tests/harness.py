@@ -1,0 +1,90 @@
+"""Runs the real binaries, and reads what they leave behind."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(os.environ.get("RLLM_BIN", ROOT / "target/release"))
+TRAIN = BIN / "rllm-train"
+GATEWAY = BIN / "rllm-gateway"
+PROGRAMS = ROOT / "tests/programs"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def python(script, *arguments):
+    """A command line for a script that needs only the standard library. Skipping `site` starts it faster."""
+    return shlex.join([sys.executable, "-S", str(PROGRAMS / script), *map(str, arguments)])
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return result
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return state != "" and not state.startswith("Z")
+
+
+def export(database, *flags):
+    command = [GATEWAY, "export", "--db-path", database, *flags]
+    return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
+
+
+class Run:
+    """One run's folder. Keyword arguments are flags, and positional ones are passed as they are."""
+
+    def __init__(self, output, *overrides, **flags):
+        self.output, self.overrides, self.flags = output, overrides, flags
+
+    def command(self, *overrides, **flags):
+        given = {"output": self.output, "device": "cpu", **self.flags, **flags}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
+        return [TRAIN, *words, *self.overrides, *overrides]
+
+    def attempt(self, *overrides, env=None, **flags):
+        environment = {**os.environ, **(env or {})}
+        return subprocess.run(
+            self.command(*overrides, **flags), capture_output=True, text=True, timeout=300, env=environment, cwd=ROOT
+        )
+
+    def train(self, *overrides, **flags):
+        self.result = self.attempt(*overrides, **flags)
+        assert self.result.returncode == 0, self.result.stderr
+        return self
+
+    def start(self, *overrides, **flags):
+        return subprocess.Popen(self.command(*overrides, **flags), stdout=subprocess.PIPE, text=True, cwd=ROOT)
+
+    @property
+    def metrics(self):
+        return read_jsonl(self.output / "metrics.jsonl")
+
+    def series(self, name):
+        return [line[name] for line in self.metrics if name in line]
+
+    def episodes(self, step):
+        return read_jsonl(self.output / f"episodes/step-{step}.jsonl")
+
+    def checkpoint(self, step):
+        return self.output / f"checkpoints/step-{step}"
+
+    def traces(self):
+        return {trace["trace_id"]: trace for trace in export(self.output / "traces.db")}

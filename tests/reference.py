@@ -1,0 +1,73 @@
+"""A training step computed again with transformers, peft and PyTorch, one call at a time and with nothing shared."""
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def load(model, checkpoint=None):
+    if checkpoint and not (checkpoint / "adapter_config.json").exists():
+        return AutoModelForCausalLM.from_pretrained(checkpoint)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return PeftModel.from_pretrained(base, checkpoint, is_trainable=True) if checkpoint else base
+
+
+def logprobs(model, trace, temperature=1.0):
+    prompt, reply = trace["prompt_token_ids"], trace["completion_token_ids"]
+    logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
+    return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]
+
+
+def largest_gap(model, traces, temperature=1.0):
+    with torch.no_grad():
+        return max((logprobs(model, t, temperature) - torch.tensor(t["logprobs"])).abs().max().item() for t in traces)
+
+
+def trained_parameters(model):
+    return {name.replace(".default", ""): it for name, it in model.named_parameters() if it.requires_grad}
+
+
+def saved_weights(checkpoint):
+    return load_file(next(checkpoint.glob("*model.safetensors")))
+
+
+def restored_optimizer(model, checkpoint, lr, weight_decay=0.0):
+    parameters = trained_parameters(model)
+    optimizer = torch.optim.AdamW(parameters.values(), lr=lr, betas=(0.9, 0.95), eps=1e-8, weight_decay=weight_decay)
+    state = load_file(checkpoint / "optimizer.safetensors")
+    for name, parameter in parameters.items():
+        moments = {moment: state[f"{name}.{moment}"].clone() for moment in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = {"step": state["step"][0].clone(), **moments}
+    return optimizer
+
+
+def applied_gradient(before, after):
+    """The clipped gradient of the one optimizer step between two checkpoints, from Adam's first moment."""
+    old, new = (load_file(checkpoint / "optimizer.safetensors") for checkpoint in (before, after))
+    return {key.removesuffix(".exp_avg"): (new[key] - 0.9 * old[key]) / 0.1 for key in new if key.endswith(".exp_avg")}
+
+
+def relative_error(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    ours, theirs = (
+        torch.cat([tensors[name].detach().flatten() for name in sorted(ours)]) for tensors in (ours, theirs)
+    )
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def grpo_groups(run, step):
+    """For each task in order, each trajectory's traces with the advantage that its reward implies."""
+    traces, by_task = run.traces(), {}
+    for episode in run.episodes(step):
+        by_task.setdefault(episode["task"]["id"], []).extend(episode["trajectories"])
+    for trajectories in by_task.values():
+        rewards = torch.tensor([trajectory["reward"] for trajectory in trajectories], dtype=torch.float64)
+        advantages = ((rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6)).tolist()
+        calls = [[traces[step["id"]] for step in trajectory["steps"]] for trajectory in trajectories]
+        yield list(zip(calls, advantages, strict=True))
+
+
+def ppo(current, old, advantage, low=0.8, high=1.2):
+    ratio = (current - old).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)

@@ -1,0 +1,42 @@
+"""HTTP agents and evaluators that run inside the test's own process."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 2048
+
+
+@contextlib.contextmanager
+def listen(handler):
+    with Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def serve(function):
+    """Answers each POST with the JSON of `function(**body)`, or with a 500 if it raises."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            try:
+                status, reply = 200, function(**json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            except Exception as error:
+                status, reply = 500, repr(error)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    return listen(Handler)
+
+
+def letters(task, episode):
+    answer = episode["artifacts"]["answer"]
+    return sum(letter.isascii() and letter.isalpha() for letter in answer) / max(len(answer), 1)

@@ -1,0 +1,125 @@
+//! What holds the weights. A backend only sums per-token losses; all other arithmetic lives in this crate.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use rllm_gateway::Sampler;
+
+use crate::config::TrainConfig;
+use crate::loss::Loss;
+
+/// For each row of a batch, the log-probability of each of its targets.
+pub type Logprobs = Vec<Vec<f32>>;
+
+/// A model that is being trained. Calls take effect in the order made.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Scores the batch's targets.
+    async fn forward(&self, batch: Arc<Batch>, weights: Weights) -> Result<Logprobs>;
+
+    /// Scores the batch's targets, and adds the gradient of the sum of their losses to what has accumulated.
+    async fn forward_backward(&self, batch: Arc<Batch>, loss: Loss) -> Result<Logprobs>;
+
+    /// Applies the accumulated gradient and clears it. Returns its norm before clipping, if the backend knows it.
+    /// A gradient that is not finite is cleared and not applied.
+    async fn optim_step(&self, adam: Adam) -> Result<Option<f64>>;
+
+    /// Makes the current weights the ones that are sampled from, as `version`.
+    async fn publish(&self, version: i64) -> Result<Arc<dyn Sampler>>;
+
+    /// Writes what [`BackendProvider::open`] needs to go on from here into `folder`, which exists.
+    async fn save(&self, folder: &Path) -> Result<()>;
+}
+
+/// Opens backends of one kind.
+#[async_trait]
+pub trait BackendProvider: Send + Sync {
+    /// Refuses settings that the backend cannot honour. It is called before any long work.
+    async fn check(&self, config: &TrainConfig) -> Result<()>;
+
+    /// Loads the model, and then what was saved in `checkpoint`.
+    async fn open(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Box<dyn Backend>>;
+}
+
+/// Which weights to score with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Weights {
+    /// The ones being trained.
+    Current,
+    /// The model as it was before training.
+    Base,
+}
+
+/// Rows to score or train on.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The rows.
+    pub rows: Vec<Row>,
+    /// Logits are divided by this, as they were when the targets were sampled.
+    pub temperature: f64,
+}
+
+impl Batch {
+    /// A batch with both its fields.
+    pub fn new(rows: Vec<Row>, temperature: f64) -> Self {
+        Self { rows, temperature }
+    }
+}
+
+/// A token sequence, of which some tokens were sampled.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Row {
+    /// Prompts and replies, in order.
+    pub tokens: Vec<u32>,
+    /// The tokens that have a loss, in order.
+    pub targets: Vec<Target>,
+}
+
+impl Row {
+    /// A row with both its fields.
+    pub fn new(tokens: Vec<u32>, targets: Vec<Target>) -> Self {
+        Self { tokens, targets }
+    }
+}
+
+/// A token that has a loss.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Target {
+    /// Its index in the row. Never 0, since it is predicted from the tokens before it.
+    pub position: usize,
+    /// The log-probability that importance ratios are taken against.
+    pub logprob: f32,
+    /// Its advantage, with every weight and mean already multiplied in.
+    pub advantage: f32,
+}
+
+impl Target {
+    /// A target with all its fields.
+    pub fn new(position: usize, logprob: f32, advantage: f32) -> Self {
+        Self { position, logprob, advantage }
+    }
+}
+
+/// The settings of one AdamW step.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Adam {
+    /// The learning rate.
+    pub lr: f64,
+    /// The decay of the gradient's mean.
+    pub beta1: f64,
+    /// The decay of its square's mean.
+    pub beta2: f64,
+    /// Added to the root of the latter.
+    pub eps: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// A larger gradient is scaled down to this norm.
+    pub max_grad_norm: Option<f64>,
+}

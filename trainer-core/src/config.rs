@@ -1,0 +1,388 @@
+//! A run's settings. `docs/configuration.md` describes each key.
+
+mod interpolate;
+mod layers;
+mod validate;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::layers::ConfigBuilder;
+use crate::backend::Adam;
+use crate::episode::TerminationReason;
+use crate::loss::Loss;
+
+/// Declares a section, so that each key's type, meaning and default stand together.
+macro_rules! section {
+    ($(#[doc = $doc:literal])* $name:ident { $($(#[$meta:meta])* $key:ident: $kind:ty = $default:expr,)* }) => {
+        $(#[doc = $doc])*
+        #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$meta])* pub $key: $kind,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    };
+}
+
+/// Declares the words that a key can take.
+macro_rules! choice {
+    ($(#[doc = $doc:literal])* $name:ident { $($(#[$meta:meta])* $word:ident,)* }) => {
+        $(#[doc = $doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$meta])* $word,)*
+        }
+    };
+}
+
+section! {
+    /// Everything about a run. Start from [`TrainConfig::builder`].
+    TrainConfig {
+        /// Where the command trains.
+        backend: BackendKind = BackendKind::Local,
+        /// For the command: a built-in's name, a URL, or a command line.
+        agent: Option<String> = None,
+        /// Likewise.
+        evaluator: Option<String> = None,
+        /// Groups runs.
+        project: String = "rllm".into(),
+        /// Names this run. Unset, it is the time of its start.
+        experiment: Option<String> = None,
+        /// The run's folder. Unset, it is `runs/PROJECT/EXPERIMENT`.
+        output: Option<PathBuf> = None,
+        /// Go on from the folder's last checkpoint.
+        resume: bool = false,
+        /// What is trained.
+        model: ModelConfig = ModelConfig::default(),
+        /// What it is trained on.
+        data: DataConfig = DataConfig::default(),
+        /// How replies are sampled.
+        sampling: SamplingConfig = SamplingConfig::default(),
+        /// The optimizer and the run's length.
+        training: TrainingConfig = TrainingConfig::default(),
+        /// Advantages and the loss.
+        algorithm: AlgorithmConfig = AlgorithmConfig::default(),
+        /// How rollouts are run.
+        workflow: WorkflowConfig = WorkflowConfig::default(),
+        /// The local backend.
+        local: LocalConfig = LocalConfig::default(),
+        /// The secrets that were read from the environment, which are kept out of the saved settings.
+        #[doc(hidden)]
+        #[serde(skip)]
+        secrets: interpolate::Secrets = interpolate::Secrets::default(),
+    }
+}
+
+section! {
+    /// The `model` section.
+    ModelConfig {
+        /// A hub name or a folder.
+        name: String = String::new(),
+        /// `None` trains all weights.
+        lora_rank: Option<usize> = Some(32),
+        /// The adapter is scaled by this over its rank.
+        lora_alpha: f64 = 32.0,
+    }
+}
+
+section! {
+    /// The `data` section.
+    DataConfig {
+        /// The training tasks.
+        train: Option<String> = None,
+        /// The validation tasks.
+        val: Option<String> = None,
+        /// Tasks in a step.
+        train_batch_size: usize = 32,
+        /// Whether each epoch has an order of its own.
+        shuffle: bool = true,
+        /// Tokens in one prompt. `None` is the model's context.
+        max_prompt_length: Option<usize> = None,
+        /// Tokens in one reply.
+        max_response_length: usize = 1024,
+        /// Fields that only the evaluator sees.
+        hidden_fields: Vec<String> = ["answer", "ground_truth", "solution"].map(String::from).into(),
+        /// Renames fields: our name, then the dataset's.
+        fields: BTreeMap<String, String> = BTreeMap::new(),
+    }
+}
+
+section! {
+    /// The `sampling` section. It replaces what agents ask for.
+    SamplingConfig {
+        /// For training rollouts.
+        temperature: f64 = 1.0,
+        /// Must be 1 for training.
+        top_p: f64 = 1.0,
+        /// For validation and evaluation. `None` is `temperature`.
+        val_temperature: Option<f64> = None,
+        /// Likewise. `None` is `top_p`.
+        val_top_p: Option<f64> = None,
+        /// Rollouts for each validation task.
+        val_samples: usize = 1,
+    }
+}
+
+section! {
+    /// The `training` section.
+    TrainingConfig {
+        /// Passes over the training tasks.
+        total_epochs: usize = 1,
+        /// If set, it decides over `total_epochs`.
+        total_steps: Option<usize> = None,
+        /// The highest learning rate.
+        lr: f64 = 2e-5,
+        /// How the rate falls after the warm-up.
+        lr_schedule: Schedule = Schedule::Constant,
+        /// Steps over which the rate rises to `lr`.
+        warmup_steps: usize = 0,
+        /// AdamW's first decay.
+        adam_beta1: f64 = 0.9,
+        /// AdamW's second decay.
+        adam_beta2: f64 = 0.95,
+        /// AdamW's epsilon.
+        adam_eps: f64 = 1e-8,
+        /// AdamW's weight decay.
+        weight_decay: f64 = 0.0,
+        /// `None` does not clip.
+        max_grad_norm: Option<f64> = Some(1.0),
+        /// Steps between validations. The last step always has one; 0 means no others.
+        val_freq: usize = 5,
+        /// Also validate before the first step.
+        val_before_train: bool = false,
+        /// Steps between checkpoints. The last step always has one; 0 means no others.
+        save_freq: usize = 20,
+        /// Older checkpoints are deleted. `None` keeps all.
+        keep_checkpoints: Option<usize> = None,
+        /// Decides the adapter's start, the order of tasks and what is sampled.
+        seed: u64 = 0,
+    }
+}
+
+section! {
+    /// The `algorithm` section.
+    AlgorithmConfig {
+        /// The advantage estimator.
+        name: Estimator = Estimator::Grpo,
+        /// Other estimators, by trajectory name.
+        estimators: BTreeMap<String, Estimator> = BTreeMap::new(),
+        /// Rollouts for each task.
+        group_size: usize = 8,
+        /// Smaller groups are not trained on. `None` is 2, or 1 if `group_size` is.
+        min_group_size: Option<usize> = None,
+        /// Whether GRPO divides by the group's deviation.
+        norm_adv_by_std_in_grpo: bool = true,
+        /// What gets an advantage.
+        credit: Credit = Credit::Trajectory,
+        /// The per-token loss.
+        loss: LossKind = LossKind::Ppo,
+        /// Ratios are clipped below 1 minus this.
+        eps_clip: f64 = 0.2,
+        /// And above 1 plus this. `None` is `eps_clip`.
+        eps_clip_high: Option<f64> = None,
+        /// How token losses add up.
+        loss_agg_mode: Aggregation = Aggregation::TokenMean,
+        /// The weight of the KL penalty to the base model.
+        kl_beta: f64 = 0.0,
+        /// Truncated importance sampling.
+        tis_mode: Option<TisMode> = None,
+        /// The largest weight that it gives.
+        tis_cap: f64 = 2.0,
+        /// Optimizer steps that a batch is split into.
+        minibatches: usize = 1,
+        /// Episodes that ended in one of these ways are not trained on.
+        drop_terminations: Vec<TerminationReason> = Vec::new(),
+        /// Trajectories with one of these names are not trained on.
+        untrained_names: Vec<String> = Vec::new(),
+        /// Replace tasks whose rollouts all got the same reward.
+        filter_uniform_groups: bool = false,
+        /// Rounds of replacing in one step.
+        max_refills: usize = 4,
+        /// How many updates old a trained rollout may be.
+        max_staleness: usize = 0,
+    }
+}
+
+section! {
+    /// The `workflow` section.
+    WorkflowConfig {
+        /// Rollouts that run at once.
+        n_parallel_tasks: usize = 256,
+        /// Attempts at a rollout, and at scoring it, in total.
+        retry_limit: usize = 3,
+        /// The deadline of one attempt, in seconds.
+        timeout_s: f64 = 1800.0,
+        /// If set, a rollout that passes its deadline gets this reward and is not retried.
+        timeout_reward: Option<f64> = None,
+        /// The run stops when more than this share of a step's rollouts fail.
+        max_failed_fraction: f64 = 0.75,
+        /// Take rewards and advantages from the episodes that the agent returns.
+        trust_agent_rewards: bool = false,
+    }
+}
+
+section! {
+    /// The `local` section.
+    LocalConfig {
+        /// `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: String = "auto".into(),
+        /// What the model computes in. `None` is f32 on a CPU and bf16 on a GPU.
+        dtype: Option<Precision> = None,
+        /// Tokens in one forward pass. `None` is 256 on a CPU and 4096 on a GPU.
+        micro_batch_tokens: Option<usize> = None,
+        /// The size of the KV cache, in GiB.
+        kv_cache_gb: f64 = 4.0,
+        /// Sequences that are sampled at once.
+        max_sequences: usize = 256,
+    }
+}
+
+choice! {
+    /// The command's backends.
+    BackendKind {
+        /// This machine, with libtorch.
+        Local,
+    }
+}
+
+choice! {
+    /// Advantage estimators.
+    Estimator {
+        /// The reward less the group's mean, over the group's deviation.
+        Grpo,
+        /// The reward.
+        Reinforce,
+        /// The reward less the mean of the group's others.
+        Rloo,
+        /// The reward less the group's mean, over the batch's deviation of that.
+        ReinforcePlusPlusBaseline,
+        /// The reward less the batch's mean, over the batch's deviation.
+        Prpo,
+    }
+}
+
+choice! {
+    /// What gets an advantage.
+    Credit {
+        /// Each trajectory, from its reward.
+        Trajectory,
+        /// Each step, from its reward among the steps of the same turn in its group.
+        Step,
+        /// Each step, as the evaluator or a trusted agent gave it.
+        Precomputed,
+    }
+}
+
+choice! {
+    /// The kinds of [`Loss`].
+    LossKind {
+        /// Unclipped.
+        ImportanceSampling,
+        /// No gradient past the clip bounds.
+        Ppo,
+        /// A clipped weight on every token's gradient.
+        Cispo,
+    }
+}
+
+choice! {
+    /// How token losses add up. A sequence is a trajectory, however many rows it has.
+    Aggregation {
+        /// The mean over all tokens.
+        #[serde(rename = "token-mean")]
+        TokenMean,
+        /// The mean over sequences of their sums.
+        #[serde(rename = "seq-mean-token-sum")]
+        SeqMeanTokenSum,
+        /// The mean over sequences of their means.
+        #[serde(rename = "seq-mean-token-mean")]
+        SeqMeanTokenMean,
+    }
+}
+
+choice! {
+    /// What truncated importance sampling takes a ratio over.
+    TisMode {
+        /// Each token.
+        Token,
+        /// Each trajectory.
+        Sequence,
+    }
+}
+
+choice! {
+    /// Learning rate schedules.
+    Schedule {
+        /// It stays at `lr`.
+        Constant,
+        /// It falls in a line, toward 0.
+        Linear,
+        /// It falls along half a cosine, toward 0.
+        Cosine,
+    }
+}
+
+choice! {
+    /// Floating-point formats.
+    Precision {
+        /// 32 bits.
+        F32,
+        /// 16 bits, with f32's range.
+        Bf16,
+    }
+}
+
+impl TrainConfig {
+    /// Layers files and single values over the defaults.
+    pub fn builder() -> ConfigBuilder {
+        ConfigBuilder::default()
+    }
+}
+
+impl AlgorithmConfig {
+    pub(crate) fn smallest_group(&self) -> usize {
+        self.min_group_size.unwrap_or(self.group_size.min(2))
+    }
+
+    pub(crate) fn token_loss(&self) -> Loss {
+        let (low, high) = (1.0 - self.eps_clip, 1.0 + self.eps_clip_high.unwrap_or(self.eps_clip));
+        match self.loss {
+            LossKind::ImportanceSampling => Loss::ImportanceSampling,
+            LossKind::Ppo => Loss::Ppo { low, high },
+            LossKind::Cispo => Loss::Cispo { low, high },
+        }
+    }
+}
+
+impl TrainingConfig {
+    /// The optimizer's settings at `step`, which counts from 1. No step has a rate of 0.
+    pub fn adam(&self, step: usize, total_steps: usize) -> Adam {
+        let decaying_steps = total_steps.saturating_sub(self.warmup_steps).max(1);
+        let progress = step.saturating_sub(self.warmup_steps).saturating_sub(1) as f64 / decaying_steps as f64;
+        let factor = match self.lr_schedule {
+            _ if step <= self.warmup_steps => step as f64 / self.warmup_steps as f64,
+            Schedule::Constant => 1.0,
+            Schedule::Linear => 1.0 - progress,
+            Schedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
+        };
+        Adam {
+            lr: self.lr * factor,
+            beta1: self.adam_beta1,
+            beta2: self.adam_beta2,
+            eps: self.adam_eps,
+            weight_decay: self.weight_decay,
+            max_grad_norm: self.max_grad_norm,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Builds the settings from layers, of which later ones win, and writes them out again.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rllm_gateway::internal::settings;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::{TrainConfig, interpolate};
+
+/// Keys whose values are text even where they look like numbers or YAML.
+const TEXT_KEYS: [&str; 9] =
+    ["agent", "evaluator", "project", "experiment", "output", "model.name", "data.train", "data.val", "local.device"];
+
+/// Values by dotted key. Lists and free-form maps are single values.
+pub(super) type Flat = BTreeMap<String, Value>;
+
+/// Collects settings. The first error is kept for [`ConfigBuilder::build`].
+///
+/// ```
+/// # use rllm_trainer_core::TrainConfig;
+/// let config = TrainConfig::builder().set("model.name", "Qwen/Qwen3-8B").set("training.lr", 1e-4).build()?;
+/// assert_eq!(config.training.lr, 1e-4);
+/// # anyhow::Ok(())
+/// ```
+pub struct ConfigBuilder(Result<Flat>);
+
+impl Default for ConfigBuilder {
+    fn default() -> Self {
+        Self(flatten(&TrainConfig::default()))
+    }
+}
+
+impl ConfigBuilder {
+    fn layer(self, change: impl FnOnce(&mut Flat) -> Result<()>) -> Self {
+        Self(self.0.and_then(|mut values| change(&mut values).map(|()| values)))
+    }
+
+    /// Adds a YAML file, whose values may hold `${a.b}` and `${oc.env:NAME,default}`.
+    pub fn file(self, path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        self.layer(|values| {
+            let mut entries = settings::read_yaml(path)?.into_iter();
+            entries.try_for_each(|(key, value)| assign(values, &key, value)).context(path.display().to_string())
+        })
+    }
+
+    /// Sets a dotted key. Text is taken as it is.
+    pub fn set(self, key: &str, value: impl Serialize) -> Self {
+        self.layer(|values| assign(values, key, interpolate::escape(serde_json::to_value(value)?)))
+    }
+
+    /// Applies `dotted.key=value`, whose value is read as in a file.
+    pub fn assignment(self, assignment: &str) -> Self {
+        self.layer(|values| {
+            let (key, text) = assignment.split_once('=').with_context(|| format!("`{assignment}` is not key=value"))?;
+            let value = match settings::parse_yaml(text) {
+                Ok(Value::Null) if ["", "null", "~"].contains(&text) => Value::Null,
+                _ if TEXT_KEYS.contains(&key) || text.starts_with("${") => text.into(),
+                parsed => parsed.with_context(|| format!("`{key}`"))?,
+            };
+            assign(values, key, value)
+        })
+    }
+
+    /// Resolves interpolations and checks every value.
+    pub fn build(self) -> Result<TrainConfig> {
+        let (values, secrets) = interpolate::resolve(&self.0?)?;
+        let defaults = flatten(&TrainConfig::default())?;
+        let mut nested = Value::Object(Map::new());
+        for (key, value) in values {
+            let value = match value {
+                Value::Number(_) | Value::Bool(_) if TEXT_KEYS.contains(&key.as_str()) => value.to_string().into(),
+                // Variables are always text, and so is a quoted number.
+                Value::String(text) if !TEXT_KEYS.contains(&key.as_str()) && !defaults[&key].is_string() => {
+                    settings::parse_yaml(&text).unwrap_or(Value::String(text))
+                }
+                other => other,
+            };
+            *key.split('.').fold(&mut nested, |section, name| &mut section[name]) = whole_if_exact(value);
+        }
+        let config = TrainConfig { secrets, ..settings::typed(nested)? };
+        config.validate()?;
+        Ok(config)
+    }
+}
+
+/// Lets `1e3` and `8.0` be counts.
+fn whole_if_exact(value: Value) -> Value {
+    match value.as_f64() {
+        Some(number) if value.is_f64() && number.fract() == 0.0 && number.abs() < 1e15 => (number as i64).into(),
+        _ => value,
+    }
+}
+
+fn flatten(config: &TrainConfig) -> Result<Flat> {
+    let Value::Object(top) = serde_json::to_value(config)? else { bail!("the settings are not a map") };
+    let entries = top.into_iter().flat_map(|(name, value)| match value {
+        Value::Object(section) => section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect(),
+        value => vec![(name, value)],
+    });
+    Ok(entries.collect())
+}
+
+/// rLLM keeps two of our sections under `rllm`.
+pub(super) fn canonical(key: &str) -> &str {
+    key.strip_prefix("rllm.").filter(|it| it.starts_with("algorithm") || it.starts_with("workflow")).unwrap_or(key)
+}
+
+fn assign(values: &mut Flat, key: &str, value: Value) -> Result<()> {
+    let key = canonical(key);
+    let is_section = key == "rllm" || values.keys().any(|known| known.split_once('.').is_some_and(|it| it.0 == key));
+    match (values.get_mut(key), value) {
+        (Some(Value::Object(map)), Value::Object(entries)) => map.extend(entries),
+        (Some(known), value) => *known = value,
+        (None, Value::Object(entries)) if !entries.is_empty() || is_section => {
+            entries.into_iter().try_for_each(|(name, value)| assign(values, &format!("{key}.{name}"), value))?;
+        }
+        (None, Value::Null) if is_section => {}
+        (None, _) if key == "model" => bail!("`model` is a section; its name goes in `model.name`"),
+        (None, _) if is_section => bail!("`{key}` is a section, which holds keys and not a value"),
+        (None, value) => {
+            let unknown = settings::unknown_key(key, values.keys().map(String::as_str));
+            let (map, name) = key.rsplit_once('.').ok_or_else(|| anyhow!("{unknown}"))?;
+            values.get_mut(map).and_then(Value::as_object_mut).ok_or(unknown)?.insert(name.into(), value);
+        }
+    }
+    Ok(())
+}
+
+impl TrainConfig {
+    /// YAML that reads back as these settings, with a reference in place of each secret.
+    pub(crate) fn to_yaml(&self) -> Result<String> {
+        let saved = interpolate::escape(serde_json::to_value(Self { resume: false, ..self.clone() })?);
+        Ok(serde_saphyr::to_string(&self.secrets.hide(saved))?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Estimator;
+
+    fn from_yaml(text: impl AsRef<[u8]>) -> ConfigBuilder {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        TrainConfig::builder().file(&file)
+    }
+
+    fn error_of(builder: ConfigBuilder) -> String {
+        format!("{:#}", builder.build().unwrap_err())
+    }
+
+    #[test]
+    fn later_layers_win_and_interpolations_see_them() {
+        let yaml = "\u{feff}experiment: lr-${training.lr}\r\ntraining:\r\n  lr: 1e-3\r\n  seed: ${oc.env:NO_SUCH_VAR,7}\r\n\
+                    rllm:\r\n  algorithm:\r\n    group_size: ${data.train_batch_size}\r\n";
+        let builder = from_yaml(yaml).set("training.lr", 0.5).assignment("training.lr=0.25");
+        let config = builder.assignment("algorithm.estimators.judge=rloo").assignment("project=007").build().unwrap();
+        assert_eq!((config.experiment.as_deref(), config.project.as_str()), (Some("lr-0.25"), "007"));
+        assert_eq!((config.training.seed, config.algorithm.group_size), (7, 32));
+        assert_eq!(config.algorithm.estimators["judge"], Estimator::Rloo);
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let assigned = |text| error_of(TrainConfig::builder().assignment(text));
+        assert!(assigned("training.total_step=3").contains("nearest is `training.total_steps`"));
+        assert!(assigned("lr=3").contains("nearest is `training.lr`"));
+        assert!(assigned("training.lr=fast").contains("`training.lr`"));
+        assert!(assigned("training.lr=-1").contains("`training.lr`"));
+        assert!(assigned("training.lr=${training.lr}").contains("itself"));
+        assert!(assigned("algorithm.name=ppo").contains("grpo"));
+        assert!(error_of(from_yaml("trainng:\n  lr: 1\n")).contains("nearest is `training.lr`"));
+        assert!(error_of(from_yaml("project: a\nproject: b\n")).contains("line 2"));
+    }
+
+    #[test]
+    fn saved_settings_read_back_the_same() {
+        let config = TrainConfig::builder().set("agent", r#"sh -c 'curl "${OPENAI_BASE_URL}" \${x}'"#);
+        let config = config.set("experiment", "007").set("model.lora_rank", ()).build().unwrap();
+        assert!(config.agent.as_ref().unwrap().contains(r#""${OPENAI_BASE_URL}" \${x}"#));
+        assert_eq!(from_yaml(config.to_yaml().unwrap()).build().unwrap(), config);
+    }
+}

@@ -1,0 +1,122 @@
+//! The two traits that users implement: an agent, and what scores it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use crate::episode::{Episode, StepAdvantage, Task, null_as_default};
+
+/// An agent. It calls an OpenAI-compatible API at [`AgentConfig::base_url`] and never sees a token.
+#[async_trait]
+pub trait AgentFlow: Send + Sync {
+    /// Works on one task. An error is retried in a new session. The future is dropped at the deadline.
+    async fn run(&self, task: &Task, config: &AgentConfig) -> Result<Episode>;
+}
+
+/// Scores episodes.
+#[async_trait]
+pub trait Evaluator: Send + Sync {
+    /// `task` has its hidden fields, and `episode` has its steps. An error leaves the episode out of training.
+    async fn evaluate(&self, task: &Task, episode: &Episode) -> Result<EvalOutput>;
+
+    /// Says why `task` could never be scored. It is asked about a dataset's first task before any long work.
+    fn check(&self, _task: &Task) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// How an agent reaches its model in one rollout.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AgentConfig {
+    /// The session's OpenAI-compatible endpoint. It ends in `/v1`.
+    pub base_url: String,
+    /// Reaches this session's inference routes and nothing else.
+    pub api_key: String,
+    /// The model's name.
+    pub model: String,
+    /// The gateway session.
+    pub session_uid: String,
+    /// Whether the rollout only measures, and is not trained on.
+    pub is_validation: bool,
+}
+
+impl AgentConfig {
+    /// The endpoint whose calls go to the trajectory called `name`.
+    pub fn base_url_for(&self, name: &str) -> String {
+        let session = self.base_url.strip_suffix("/v1").unwrap_or(&self.base_url);
+        format!("{session}/agents/{}/v1", rllm_gateway::internal::encode_id(name))
+    }
+}
+
+/// An episode's score.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EvalOutput {
+    /// Goes to every trajectory that `trajectories` does not name.
+    pub reward: f64,
+    /// If unset, a reward above 0 is correct.
+    #[serde(default)]
+    pub is_correct: Option<bool>,
+    /// Parts of the score, whose means are logged.
+    #[serde(default, deserialize_with = "signals")]
+    pub signals: Vec<Signal>,
+    /// Rewards by a trajectory's `uid` or name.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub trajectories: BTreeMap<String, f64>,
+    /// Rewards by a step's `id`, for `algorithm.credit: step`.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub steps: BTreeMap<String, f64>,
+    /// Advantages by a step's `id`, for `algorithm.credit: precomputed`.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub advantages: BTreeMap<String, StepAdvantage>,
+    /// Added to the episode's metadata.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub metadata: Map<String, Value>,
+}
+
+impl From<f64> for EvalOutput {
+    fn from(reward: f64) -> Self {
+        Self { reward, ..Self::default() }
+    }
+}
+
+impl From<bool> for EvalOutput {
+    fn from(is_correct: bool) -> Self {
+        f64::from(is_correct).into()
+    }
+}
+
+/// A named part of a score.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Signal {
+    /// Its name in the metrics, after `signal/`.
+    pub name: String,
+    /// Its value.
+    pub value: f64,
+}
+
+impl Signal {
+    /// A signal with both its fields.
+    pub fn new(name: impl Into<String>, value: f64) -> Self {
+        Self { name: name.into(), value }
+    }
+}
+
+fn signals<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Signal>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "signals must be a list of {name, value} or a map from names to numbers")]
+    enum Written {
+        List(Option<Vec<Signal>>),
+        Map(BTreeMap<String, f64>),
+    }
+    Ok(match Written::deserialize(from)? {
+        Written::List(signals) => signals.unwrap_or_default(),
+        Written::Map(signals) => signals.into_iter().map(|(name, value)| Signal { name, value }).collect(),
+    })
+}

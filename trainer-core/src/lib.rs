@@ -1,0 +1,30 @@
+//! Trains an agent with reinforcement learning, on any [`Backend`].
+//!
+//! An [`AgentFlow`] works on a [`Task`] and calls its model through the gateway. An [`Evaluator`] scores the
+//! [`Episode`]. The [`AgentTrainer`] turns the recorded calls into token rows and updates the weights.
+
+mod advantage;
+mod backend;
+pub mod config;
+mod dataset;
+mod episode;
+mod flow;
+mod loss;
+mod metrics;
+mod progress;
+mod rollout;
+mod rows;
+mod run_folder;
+mod trainer;
+mod update;
+
+/// For implementing this crate's traits.
+pub use async_trait::async_trait;
+pub use backend::{Adam, Backend, BackendProvider, Batch, Logprobs, Row, Target, Weights};
+pub use config::TrainConfig;
+pub use episode::{Episode, Step, StepAdvantage, Task, TerminationReason, Trajectory};
+pub use flow::{AgentConfig, AgentFlow, EvalOutput, Evaluator, Signal};
+pub use loss::Loss;
+pub use metrics::Metrics;
+pub use progress::{Phase, Progress};
+pub use trainer::{AgentTrainer, Summary, Validation};

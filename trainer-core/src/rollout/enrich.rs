@@ -1,0 +1,115 @@
+//! Fills an episode with the calls that the gateway recorded. They are placed by id and name, never by position.
+
+use anyhow::{Context, Result, bail, ensure};
+use rllm_gateway::Trace;
+use serde_json::Value;
+
+use crate::episode::{Episode, Step, Trajectory};
+
+/// The trajectory of calls whose URL names none.
+const DEFAULT_NAME: &str = "agent";
+
+/// A delivered reply.
+pub(super) struct Call {
+    step: Step,
+    response_id: Option<String>,
+    agent: Option<String>,
+}
+
+impl Call {
+    /// The one place where a trace becomes a step.
+    pub fn from_trace(trace: Trace, for_training: bool) -> Result<Self> {
+        if for_training {
+            check_trainable(&trace).with_context(|| format!("trace {} cannot be trained on", trace.trace_id))?;
+        }
+        let step = Step {
+            id: trace.trace_id,
+            input: serde_json::from_str(trace.messages.get()).unwrap_or_default(),
+            output: trace.response_message,
+            metadata: [("finish_reason".into(), trace.finish_reason.into())].into_iter().collect(),
+            prompt_ids: trace.prompt_token_ids,
+            response_ids: trace.completion_token_ids,
+            logprobs: trace.logprobs.iter().map(|logprob| *logprob as f32).collect(),
+            weight_version: trace.weight_version,
+            ..Step::default()
+        };
+        Ok(Self { step, response_id: trace.response_id, agent: trace.agent })
+    }
+}
+
+fn check_trainable(trace: &Trace) -> Result<()> {
+    if let Some(reason) = trace.untrainable() {
+        bail!("{reason}");
+    }
+    ensure!(!trace.prompt_token_ids.is_empty() && !trace.completion_token_ids.is_empty(), "it has no token ids");
+    ensure!(trace.logprobs.len() == trace.completion_token_ids.len(), "its ids and logprobs differ in number");
+    Ok(())
+}
+
+/// Every call ends up in exactly one trajectory.
+pub(super) fn enrich(episode: &mut Episode, calls: Vec<Call>) -> Result<()> {
+    let last_reply = calls.last().map(|call| call.step.output["content"].clone());
+    if episode.answer().is_none() {
+        episode.artifacts.insert("answer".into(), last_reply.filter(Value::is_string).unwrap_or_else(|| "".into()));
+    }
+    let mut declared = Vec::new();
+    for (index, trajectory) in episode.trajectories.iter_mut().enumerate() {
+        if trajectory.name.is_empty() {
+            trajectory.name = DEFAULT_NAME.into();
+        }
+        for step in std::mem::take(&mut trajectory.steps) {
+            let is_known = calls.iter().any(|call| call.is(&step.id));
+            ensure!(is_known, "a step's `id` must be the `id` of a reply in its session, and {:?} is not", step.id);
+            ensure!(declared.iter().all(|(_, it): &(_, Step)| it.id != step.id), "two steps have the id {:?}", step.id);
+            declared.push((index, step));
+        }
+    }
+    let sole = (episode.trajectories.len() == 1).then_some(0);
+    for mut call in calls {
+        let index = match declared.iter().find(|(_, step)| call.is(&step.id)) {
+            Some((index, step)) => {
+                call.step.metadata.extend(step.metadata.clone());
+                let Step { action, reward, advantage, .. } = step.clone();
+                call.step = Step { action, reward, advantage, ..call.step };
+                *index
+            }
+            None if let Some(index) = sole.filter(|_| call.agent.is_none()) => index,
+            None => by_name(&mut episode.trajectories, call.agent.as_deref().unwrap_or(DEFAULT_NAME))?,
+        };
+        episode.trajectories[index].steps.push(call.step);
+    }
+    if episode.trajectories.is_empty() {
+        episode.trajectories.push(Trajectory::named(DEFAULT_NAME));
+    }
+    for (index, trajectory) in episode.trajectories.iter_mut().enumerate() {
+        if trajectory.uid.is_empty() {
+            trajectory.uid = format!("{}:{index}", episode.id);
+        }
+        if let Some(last) = trajectory.steps.last_mut() {
+            last.done = true;
+        }
+    }
+    Ok(())
+}
+
+impl Call {
+    fn is(&self, id: &str) -> bool {
+        self.step.id == id || self.response_id.as_deref() == Some(id)
+    }
+}
+
+/// The trajectory that a name in a URL stands for: the one with that `uid`, else the one with that name.
+fn by_name(trajectories: &mut Vec<Trajectory>, name: &str) -> Result<usize> {
+    if let Some(index) = trajectories.iter().position(|trajectory| trajectory.uid == name) {
+        return Ok(index);
+    }
+    let named: Vec<usize> = (0..trajectories.len()).filter(|index| trajectories[*index].name == name).collect();
+    match named[..] {
+        [index] => Ok(index),
+        [] => {
+            trajectories.push(Trajectory::named(name));
+            Ok(trajectories.len() - 1)
+        }
+        _ => bail!("several trajectories are called {name:?}, and none lists one of the replies made under that name"),
+    }
+}

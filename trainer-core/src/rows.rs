@@ -1,0 +1,104 @@
+//! Merges a trajectory's calls into token rows.
+//!
+//! Prompt `[1 2]` with reply `[3]`, prompt `[1 2 3 4]` with reply `[5]`, and prompt `[9]` with reply `[8]` give
+//! the rows `[1 2 3 4 5]`, trained on 3 and 5, and `[9 8]`, trained on 8.
+
+use crate::episode::Step;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct MergedRow {
+    pub tokens: Vec<u32>,
+    pub replies: Vec<Reply>,
+}
+
+/// Where a step's sampled tokens stand in a row.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Reply {
+    pub step: usize,
+    pub start: usize,
+}
+
+/// Puts each step in exactly one row, in exactly the context that it was sampled in.
+pub(crate) fn merge(steps: &[Step]) -> Vec<MergedRow> {
+    // Ordered by content, not by arrival, so that any interleaving of conversations gives the same rows.
+    let mut ordered: Vec<_> = steps.iter().enumerate().filter(|(_, step)| !step.response_ids.is_empty()).collect();
+    ordered.sort_by_key(|(_, step)| (step.prompt_ids.len(), &step.prompt_ids, &step.response_ids));
+    let mut rows: Vec<MergedRow> = Vec::new();
+    for (index, step) in ordered {
+        let reply = Reply { step: index, start: step.prompt_ids.len() };
+        let tokens = [&step.prompt_ids[..], &step.response_ids].concat();
+        match rows.iter_mut().filter(|row| step.prompt_ids.starts_with(&row.tokens)).max_by_key(|row| row.tokens.len())
+        {
+            Some(row) => {
+                row.tokens = tokens;
+                row.replies.push(reply);
+            }
+            None => rows.push(MergedRow { tokens, replies: vec![reply] }),
+        }
+    }
+    rows
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn step(prompt: &[u32], response: &[u32]) -> Step {
+        Step { prompt_ids: prompt.to_vec(), response_ids: response.to_vec(), ..Step::default() }
+    }
+
+    /// Each row's tokens, and the positions that it trains on.
+    fn shapes(steps: &[Step]) -> Vec<(Vec<u32>, Vec<usize>)> {
+        let positions = |reply: &Reply| reply.start..reply.start + steps[reply.step].response_ids.len();
+        merge(steps).into_iter().map(|row| (row.tokens, row.replies.iter().flat_map(positions).collect())).collect()
+    }
+
+    #[test]
+    fn turns_merge_while_the_row_is_a_prefix_of_the_next_prompt() {
+        let steps = [step(&[1, 2], &[3]), step(&[1, 2, 3, 4], &[5]), step(&[9], &[8])];
+        assert_eq!(shapes(&steps), [(vec![9, 8], vec![1]), (vec![1, 2, 3, 4, 5], vec![2, 4])]);
+    }
+
+    #[test]
+    fn a_sub_agent_between_its_parents_calls_makes_one_more_row() {
+        let steps = [step(&[1], &[2]), step(&[7], &[8]), step(&[1, 2, 3], &[4]), step(&[7, 8, 9], &[6])];
+        assert_eq!(shapes(&steps), [(vec![1, 2, 3, 4], vec![1, 3]), (vec![7, 8, 9, 6], vec![1, 3])]);
+    }
+
+    /// Calls that each continue an earlier call, or start afresh.
+    fn call_tree() -> impl Strategy<Value = Vec<Step>> {
+        let tokens = || prop::collection::vec(0..3u32, 1..3);
+        prop::collection::vec((any::<prop::sample::Index>(), tokens(), tokens()), 1..14).prop_map(|calls| {
+            let mut steps = vec![Step::default()];
+            for (parent, added, response) in calls {
+                let parent = parent.get(&steps);
+                steps.push(step(&[&parent.prompt_ids[..], &parent.response_ids, &added].concat(), &response));
+            }
+            steps.split_off(1)
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn any_interleaving_gives_the_same_rows_and_trains_each_reply_once_in_its_own_context(
+            (steps, shuffled) in call_tree().prop_flat_map(|steps| (Just(steps.clone()), Just(steps).prop_shuffle()))
+        ) {
+            prop_assert_eq!(shapes(&steps), shapes(&shuffled));
+            let mut trained = Vec::new();
+            for row in merge(&steps) {
+                for Reply { step, start } in row.replies {
+                    prop_assert_eq!(&row.tokens[..start], &steps[step].prompt_ids);
+                    prop_assert!(row.tokens[start..].starts_with(&steps[step].response_ids));
+                    trained.push(step);
+                }
+            }
+            trained.sort_unstable();
+            prop_assert_eq!(trained, Vec::from_iter(0..steps.len()));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Checkpoints. One is written under another name and then renamed, so `step-N` is whole or absent.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, RunFolder, numbered, read_versioned};
+use crate::backend::Backend;
+
+const STATE_FILE: &str = "trainer_state.json";
+
+/// How far a run has come.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub step: usize,
+    pub tasks_drawn: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    format_version: u32,
+    #[serde(flatten)]
+    position: Position,
+}
+
+impl RunFolder {
+    fn checkpoints(&self) -> PathBuf {
+        self.path.join("checkpoints")
+    }
+
+    pub fn last_checkpoint(&self) -> Result<Option<(PathBuf, Position)>> {
+        let Some((_, path)) = numbered(&self.checkpoints(), "step-", "")?.pop() else { return Ok(None) };
+        let state: State = read_versioned(&path.join(STATE_FILE))?;
+        Ok(Some((path, state.position)))
+    }
+
+    pub async fn save(&self, backend: &dyn Backend, position: Position, keep: Option<usize>) -> Result<PathBuf> {
+        let path = self.checkpoints().join(format!("step-{}", position.step));
+        let save = async {
+            let staged = self.empty_staging_folder()?;
+            fs::create_dir_all(&staged)?;
+            backend.save(&staged).await?;
+            let state = State { format_version: FORMAT_VERSION, position };
+            fs::write(staged.join(STATE_FILE), serde_json::to_vec_pretty(&state)?)?;
+            // The logs too: a resume expects them to reach its step.
+            sync(&self.path.join("metrics.jsonl"))?;
+            staged.read_dir()?.try_for_each(|entry| sync(&entry?.path()))?;
+            sync(&staged)?;
+            fs::rename(&staged, &path)?;
+            sync(&self.checkpoints())?;
+            keep.map_or(Ok(()), |keep| self.prune(keep))
+        };
+        save.await.with_context(|| format!("cannot save the checkpoint {}", path.display()))?;
+        Ok(path)
+    }
+
+    /// The path where unfinished work goes, cleared of what a crash left there.
+    fn empty_staging_folder(&self) -> Result<PathBuf> {
+        let staged = self.checkpoints().join(".partial");
+        if staged.exists() {
+            fs::remove_dir_all(&staged)?;
+        }
+        Ok(staged)
+    }
+
+    fn prune(&self, keep: usize) -> Result<()> {
+        for (_, old) in numbered(&self.checkpoints(), "step-", "")?.into_iter().rev().skip(keep) {
+            fs::rename(old, self.empty_staging_folder()?)?;
+        }
+        self.empty_staging_folder().map(drop)
+    }
+}
+
+fn sync(path: &Path) -> std::io::Result<()> {
+    File::open(path)?.sync_all()
+}

@@ -1,0 +1,142 @@
+//! The training loop.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use rllm_gateway::{ChatTokenizer, Gateway, Policy};
+
+use super::batches::Batches;
+use super::validation::{self, Validation};
+use super::{Summary, is_interruption};
+use crate::backend::Backend;
+use crate::config::TrainConfig;
+use crate::dataset::Dataset;
+use crate::metrics::Metrics;
+use crate::progress::Phase;
+use crate::rollout::Runner;
+use crate::run_folder::{Position, RunFolder};
+use crate::update::update;
+
+pub(super) struct Run {
+    pub config: Arc<TrainConfig>,
+    pub folder: RunFolder,
+    pub backend: Box<dyn Backend>,
+    pub gateway: Gateway,
+    pub tokenizer: Arc<ChatTokenizer>,
+    pub runner: Arc<Runner>,
+    pub batches: Batches,
+    pub val: Option<Dataset>,
+    /// The last finished step. The weights are that step's, except while `summary.step` is ahead of it.
+    pub position: Position,
+    pub summary: Summary,
+}
+
+impl Run {
+    pub async fn train(mut self) -> Result<Summary> {
+        let mut saved_step = self.position.step;
+        let outcome = self.steps(&mut saved_step).await;
+        // Whatever ended the run, finished steps are kept, unless a half-done update has changed the weights.
+        let is_unsaved = saved_step < self.position.step && self.summary.step == self.position.step;
+        let saved = if is_unsaved { self.save().await } else { Ok(()) };
+        self.gateway.shutdown().await;
+        match outcome {
+            Err(error) if is_interruption(&error) => self.summary.interrupted = true,
+            outcome => outcome?,
+        }
+        saved.map(|()| self.summary)
+    }
+
+    async fn steps(&mut self, saved_step: &mut usize) -> Result<()> {
+        let training = self.config.training.clone();
+        self.publish().await?;
+        if training.val_before_train && self.position.step == 0 {
+            let mut metrics = Metrics::for_step(0);
+            self.summary.first_validation = self.validate(&mut metrics).await?;
+            self.log(&metrics)?;
+        }
+        while self.position.step < self.batches.total_steps(self.position.step) {
+            let mut metrics = self.step().await?;
+            let step = self.position.step;
+            let is_last = step == self.batches.total_steps(step);
+            let is_due = |frequency| is_last || step.is_multiple_of(frequency);
+            let validated = if is_due(training.val_freq) { self.validate(&mut metrics).await } else { Ok(None) };
+            self.log(&metrics)?;
+            if let Some(validation) = validated? {
+                self.summary.last_validation = Some(validation);
+            }
+            if is_due(training.save_freq) {
+                self.save().await?;
+                *saved_step = step;
+            }
+        }
+        Ok(())
+    }
+
+    async fn step(&mut self) -> Result<Metrics> {
+        let step = self.position.step + 1;
+        let adam = self.config.training.adam(step, self.batches.total_steps(self.position.step));
+        let started = Instant::now();
+        let mut batch = self.batches.roll_out(&self.runner, step).await?;
+        let rollout_time = started.elapsed();
+
+        self.runner.progress.phase(Phase::Update, 0, 0);
+        self.summary.step = step;
+        let mut trained = Metrics::default();
+        update(&*self.backend, &mut Vec::from_iter(&mut batch.kept), &self.config, adam, &mut trained).await?;
+        let update_time = started.elapsed() - rollout_time;
+        let version = self.publish().await?;
+
+        let rollouts = || batch.kept.iter().chain(&batch.filtered);
+        let episodes: Vec<_> = rollouts().map(|rollout| &rollout.episode).collect();
+        self.folder.log_episodes(&format!("step-{step}"), &episodes)?;
+        if !episodes.iter().any(|episode| episode.has_calls()) {
+            tracing::warn!("no agent called the model in step {step}; does the agent read OPENAI_BASE_URL?");
+        }
+        self.position = Position { step, tasks_drawn: self.batches.drawn() };
+
+        let mut metrics = Metrics::for_step(step);
+        metrics.add_episodes(&episodes);
+        metrics.set("episodes/retries", rollouts().map(|rollout| rollout.retries).sum::<usize>());
+        metrics.set("episodes/filtered", batch.filtered.len());
+        metrics.extend(&trained);
+        metrics.set("lr", adam.lr);
+        metrics.set("epoch", self.batches.epochs_done());
+        metrics.set("weight_version", version);
+        metrics.set("time/rollout_s", rollout_time.as_secs_f64());
+        metrics.set("time/update_s", update_time.as_secs_f64());
+        metrics.set("time/step_s", started.elapsed().as_secs_f64());
+        Ok(metrics)
+    }
+
+    /// The gateway's database counts the versions, so none is used again after a resume that goes back.
+    async fn publish(&self) -> Result<i64> {
+        let version = self.runner.gateway.weight_version().await?.map_or(0, |last| last + 1);
+        self.runner.gateway.set_weight_version(version).await?;
+        let sampler = self.backend.publish(version).await?;
+        let mut policy = Policy::new(&self.config.model.name, Arc::clone(&self.tokenizer), sampler);
+        policy.max_prompt_length = self.config.data.max_prompt_length;
+        self.gateway.set_policy(policy);
+        Ok(version)
+    }
+
+    async fn validate(&self, metrics: &mut Metrics) -> Result<Option<Validation>> {
+        let Some(tasks) = &self.val else { return Ok(None) };
+        let validation = validation::validate(&self.runner, tasks, self.position.step, &self.folder).await?;
+        metrics.extend(&validation.metrics);
+        Ok(Some(validation))
+    }
+
+    fn log(&self, metrics: &Metrics) -> Result<()> {
+        self.folder.log_metrics(metrics)?;
+        self.runner.progress.logged(metrics);
+        self.runner.progress.steps(self.position.step, self.batches.total_steps(self.position.step));
+        Ok(())
+    }
+
+    async fn save(&mut self) -> Result<()> {
+        let keep = self.config.training.keep_checkpoints;
+        self.summary.checkpoint = Some(self.folder.save(&*self.backend, self.position, keep).await?);
+        Ok(())
+    }
+}
