@@ -2,6 +2,8 @@ import functools
 
 import pytest
 from harness import Run, python, write_jsonl
+from programs.letters import letters
+from services import serve
 
 
 @pytest.fixture(scope="session")
@@ -23,9 +25,6 @@ def tasks(tmp_path):
 
 @pytest.fixture(scope="session")
 def letters_url():
-    """An HTTP evaluator whose reward is the share of letters in the answer."""
-    from services import letters, serve
-
     with serve(letters) as url:
         yield url
 

@@ -35,8 +35,3 @@ def serve(function):
             pass
 
     return listen(Handler)
-
-
-def letters(task, episode):
-    answer = episode["artifacts"]["answer"]
-    return sum(letter.isascii() and letter.isalpha() for letter in answer) / max(len(answer), 1)

@@ -2,7 +2,8 @@
 
 import shlex
 
-from harness import PROGRAMS, python
+from harness import PROGRAMS, Run, python
+from reference import relative_error, saved_weights
 
 
 def test_reward_rises_and_sampler_and_trainer_agree_at_every_step(run, tasks):
@@ -14,12 +15,13 @@ def test_reward_rises_and_sampler_and_trainer_agree_at_every_step(run, tasks):
     assert f"The adapter is in {run.checkpoint(20)}" in run.result.stdout
 
 
-def test_a_node_agent_with_a_python_evaluator_learns_another_task(run):
+def test_a_streaming_node_agent_and_a_python_evaluator_train_as_the_built_in_agent_does(run, tmp_path):
     agent = f"node {shlex.quote(str(PROGRAMS / 'streaming_agent.mjs'))}"
-    run.train(agent=agent, evaluator=python("ascii_evaluator.py"), max_steps=6, batch_size=1, group_size=8, lr=0.03)
-    rewards = run.series("reward/mean")
-    assert max(rewards[-2:]) > rewards[0] + 0.2
-    assert run.series("episodes/failed") == [0] * 6
+    outside = Run(tmp_path / "outside", **run.flags).train(agent=agent, evaluator=python("letters.py"), max_steps=3)
+    inside = run.train(max_steps=3)
+    assert outside.series("reward/mean") == inside.series("reward/mean")
+    assert outside.series("optimizer/steps") == [1, 1, 1]
+    assert relative_error(saved_weights(outside.checkpoint(3)), saved_weights(inside.checkpoint(3))) < 1e-3
 
 
 def test_groups_with_equal_rewards_get_no_backward_pass_and_still_count(run):

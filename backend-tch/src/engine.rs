@@ -96,6 +96,7 @@ impl Engine {
     /// Returns the context length that samplers have.
     pub fn publish(&mut self, version: i64) -> Result<usize> {
         self.sampling.publish(version, || tch::no_grad(|| self.parameters.decoder(Weights::Current)?.freeze()))?;
+        native::release_freed_memory();
         Ok(self.sampling.context_length)
     }
 

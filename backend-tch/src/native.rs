@@ -21,3 +21,12 @@ pub(crate) fn keep_freed_memory() {
         libc::mallopt(libc::M_TOP_PAD, 64 << 20);
     }
 }
+
+/// Gives back what is kept. Each phase leaves holes of its own sizes, which would otherwise add up.
+pub(crate) fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: as above.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

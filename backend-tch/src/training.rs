@@ -15,7 +15,7 @@ use crate::threads::Threads;
 
 /// The most logits that exist at once.
 fn logits_per_chunk(decoder: &Decoder) -> usize {
-    if decoder.placement.device.is_cuda() { 1 << 28 } else { 1 << 23 }
+    if decoder.placement.device.is_cuda() { 1 << 28 } else { 1 << 22 }
 }
 
 /// The logprobs of the batch's targets. With a `loss`, its gradient is added to the trained tensors.
