@@ -9,6 +9,9 @@ TORCH := $(VENV)/.torch-$(TORCH_VERSION)
 # Named by content, since a fresh clone's files are always newer than the cache.
 TEST_TOOLS := $(VENV)/.test-tools-$(firstword $(shell cksum tests/requirements.txt))
 
+LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-server)
+VLLM_ROUTER := $(CACHE)/router/bin/vllm-router
+
 ifndef LIBTORCH
 LIBTORCH_SOURCE := $(TORCH)
 LIBTORCH = $$("$(VENV)/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
@@ -19,7 +22,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := RLLM_BIN="$(abspath $(BIN))" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: demo build test lint check-without-libtorch bench
+.PHONY: demo build test lint check-without-libtorch interop bench bench-gateway
 
 demo: build
 	$(BIN)/rllm-train --config configs/quickstart.yaml
@@ -44,6 +47,13 @@ check-without-libtorch:
 	env -u LIBTORCH cargo build --locked --release
 	$(BIN)/rllm-train --backend local 2>&1 | grep 'no local backend'
 
+# Against outside programs that are slow to install or to run.
+interop: build $(TEST_TOOLS) $(LLAMA_CPP)
+	$(PYTEST) tests/interop
+
+bench-gateway: build $(VLLM_ROUTER)
+	$(PYTHON) benches/gateway_cost.py $(BIN)/rllm-gateway "$(VLLM_ROUTER)"
+
 bench: build $(TEST_TOOLS)
 	"$(VENV)/bin/python" benches/against_trl.py $(BIN)/rllm-train
 
@@ -55,3 +65,10 @@ $(TORCH):
 $(TEST_TOOLS): $(TORCH)
 	"$(VENV)/bin/pip" install --quiet torch==$(TORCH_VERSION) --requirement tests/requirements.txt
 	touch "$@"
+
+$(CACHE)/llama.cpp/bin/llama-server:
+	micromamba create --yes --prefix "$(CACHE)/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+$(VLLM_ROUTER):
+	$(PYTHON) -m venv "$(CACHE)/router"
+	"$(CACHE)/router/bin/pip" install vllm-router==0.1.17

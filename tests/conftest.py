@@ -1,6 +1,9 @@
 import functools
+import json
 
 import pytest
+from fake_worker import FakeWorker
+from gateway_process import Gateway
 from harness import Run, python, write_jsonl
 from programs.letters import letters
 from services import serve
@@ -57,3 +60,29 @@ def script(tmp_path):
         return python("inline.py", path)
 
     return make
+
+
+@pytest.fixture
+def worker():
+    with FakeWorker().running() as worker:
+        yield worker
+
+
+@pytest.fixture
+def start_gateway(tmp_path_factory):
+    started = []
+
+    def start(*flags, config=None, env=None):
+        folder = tmp_path_factory.mktemp("gateway")
+        (folder / "gateway.yaml").write_text(json.dumps(config or {}))
+        started.append(Gateway(folder, "--config", folder / "gateway.yaml", *flags, env=env))
+        return started[-1]
+
+    yield start
+    for gateway in started:
+        gateway.kill()
+
+
+@pytest.fixture
+def gateway(start_gateway, worker):
+    return start_gateway("--worker", worker.url)

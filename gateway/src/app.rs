@@ -9,14 +9,18 @@ use crate::access::Access;
 use crate::config::GatewayConfig;
 use crate::generate::Policy;
 use crate::limits::MAX_BODY_BYTES_IN_FLIGHT;
+use crate::metrics::Metrics;
 use crate::session::Sessions;
 use crate::store::Store;
+use crate::workers::Workers;
 
 pub(crate) struct App {
     pub config: GatewayConfig,
     pub access: Access,
     pub store: Arc<Store>,
     pub sessions: Sessions,
+    pub workers: Workers,
+    pub metrics: Metrics,
     pub policy: RwLock<Option<Arc<Policy>>>,
     pub weight_version: RwLock<Option<i64>>,
     pub call_slots: Arc<Semaphore>,
@@ -27,7 +31,9 @@ pub(crate) struct App {
 
 impl App {
     pub fn open(config: GatewayConfig) -> anyhow::Result<Arc<Self>> {
-        let store = Store::open(Some(&config.db_path))?;
+        let workers = Workers::new(config.worker_timeout())?;
+        config.workers.iter().try_for_each(|worker| workers.add(worker.clone()).map(drop))?;
+        let store = Store::open(config.database())?;
         Ok(Arc::new(Self {
             access: Access::new(&config),
             sessions: Sessions::new(Arc::clone(&store)),
@@ -36,6 +42,8 @@ impl App {
             call_slots: Arc::new(Semaphore::new(config.max_calls_in_flight)),
             body_bytes: Arc::new(Semaphore::new(MAX_BODY_BYTES_IN_FLIGHT)),
             tokenizer_slots: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))),
+            metrics: Metrics::default(),
+            workers,
             store,
             config,
         }))

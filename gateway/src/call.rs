@@ -13,6 +13,9 @@ use crate::session::Session;
 use crate::store::{Head, NewTrace, StoreError};
 use crate::trace::{LogprobKind, TokenCounts, TraceStatus};
 
+/// vLLM's placeholder, which also stands for a logprob that was not given.
+pub(crate) const MISSING_LOGPROB: f64 = -9999.0;
+
 /// One choice of a reply, as far as it has come.
 #[derive(Debug, Default)]
 pub(crate) struct Choice {
@@ -25,6 +28,18 @@ pub(crate) struct Choice {
     pub untrainable: Option<String>,
 }
 
+impl Choice {
+    pub fn logprob_fault(&self) -> Option<String> {
+        let (ids, logprobs) = (self.completion_ids.len(), self.logprobs.len());
+        if ids != logprobs {
+            return Some(format!("there are {logprobs} logprobs for {ids} token ids"));
+        }
+        // A certain token's logprob can be rounded to just above 0.
+        let position = self.logprobs.iter().position(|logprob| !(*logprob > MISSING_LOGPROB && *logprob < 1e-3))?;
+        Some(format!("the logprob of token {position} is missing or a placeholder: {}", self.logprobs[position]))
+    }
+}
+
 /// What is known of a reply.
 #[derive(Debug, Default)]
 pub(crate) struct Record {
@@ -34,6 +49,8 @@ pub(crate) struct Record {
     pub logprob_kind: Option<LogprobKind>,
     /// As the worker counted them. Used where there are no ids to count.
     pub usage: Option<TokenCounts>,
+    /// Set for a worker that never gives ids, where a warning for each call would tell nothing.
+    pub is_without_ids: bool,
     pub metadata: Map<String, Value>,
     /// The conversation, where it is not the request's own `messages`.
     pub messages: Bytes,
@@ -90,6 +107,9 @@ impl Call {
     pub async fn fail(&mut self, error: ApiError) -> ApiError {
         if matches!(self.state, State::Running) {
             self.state = State::Done;
+            if error.status.is_server_error() {
+                tracing::warn!("a call in session {:?} failed: {:?}", self.session.uid, error.message);
+            }
             let cause = json!({"status": error.status.as_u16(), "code": error.code, "message": error.message});
             self.record.metadata.insert("error".into(), cause);
             // The client's own error says more than a second one from the store, which the writer logs.
@@ -108,11 +128,27 @@ impl Call {
             choices.push(Choice::default());
         }
         let traces: Vec<_> = choices.into_iter().enumerate().map(|(at, it)| self.trace(at, it, status)).collect();
+        self.report(status, &traces);
         let (session, slot) = (Arc::clone(&self.session), self.slot.take());
         self.app.store.write(move |database| {
             let _slot = slot;
             traces.iter().try_for_each(|trace| database.insert_trace(&session.uid, trace))
         })
+    }
+
+    fn report(&self, status: TraceStatus, traces: &[NewTrace]) {
+        let (metrics, session) = (&self.app.metrics, &self.session.uid);
+        metrics.count_call(status, self.started.elapsed().as_secs_f64());
+        tracing::debug!("call {} in session {session:?}: {status:?}", self.id);
+        for NewTrace { trace_id, head, .. } in traces.iter().filter(|_| status == TraceStatus::Complete) {
+            metrics.prompt_tokens.inc_by(head.token_counts.prompt as u64);
+            metrics.completion_tokens.inc_by(head.token_counts.completion as u64);
+            if let Some(reason) = head.metadata.get("untrainable")
+                && (metrics.untrainable.inc() == 0 || !self.record.is_without_ids)
+            {
+                tracing::warn!("trace {trace_id} in session {session:?} cannot be trained on: {reason}");
+            }
+        }
     }
 
     fn trace(&self, index: usize, choice: Choice, status: TraceStatus) -> NewTrace {

@@ -1,28 +1,63 @@
-//! The gateway's settings.
+//! The gateway's settings, under the keys of its YAML file.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-/// How a gateway runs.
-#[derive(Clone)]
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::files::settings;
+use crate::trace::LogprobKind;
+
+/// How a gateway runs. It has no `Debug`, which would print its keys.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GatewayConfig {
     /// The address to listen on.
     pub host: String,
     /// 0 picks a free port.
     pub port: u16,
-    /// The SQLite file.
-    pub db_path: PathBuf,
+    /// The SQLite file. `None` is `traces.db`.
+    pub db_path: Option<PathBuf>,
+    /// Where traces are kept.
+    #[serde(rename = "store_worker")]
+    pub store: StoreKind,
+    /// The inference servers to start with.
+    pub workers: Vec<WorkerConfig>,
+    /// Replaces the model that clients ask for.
+    pub model: Option<String>,
     /// Reaches inference only.
     pub api_key: Option<String>,
     /// Reaches everything.
     pub admin_key: Option<String>,
-    /// Lets a session's URL stand in for its key, for whoever makes session ids that cannot be guessed.
-    #[doc(hidden)]
-    pub secret_session_urls: bool,
-    /// Model calls past this many get a 503.
-    pub max_calls_in_flight: usize,
+    /// Allows listening beyond loopback with no key.
+    pub allow_unauthenticated: bool,
+    /// Ask workers for logprobs.
+    pub add_logprobs: bool,
+    /// Ask workers for token ids.
+    pub add_return_token_ids: bool,
+    /// Keep token ids and other server-specific fields from clients.
+    pub strip_vllm_fields: bool,
+    /// Seconds between health checks of each worker.
+    pub health_check_interval: f64,
+    /// Seconds for which a worker may stay silent during a call.
+    pub worker_timeout: f64,
     /// Seconds that calls in flight get to finish at shutdown.
     pub drain_timeout: f64,
+    /// Model calls past this many get a 503.
+    pub max_calls_in_flight: usize,
+    /// Sessions that have been idle for longer are deleted.
+    pub retention_days: Option<f64>,
+    /// The idlest sessions are deleted to keep the database under this many megabytes.
+    pub retention_mb: Option<f64>,
+    /// For the command: `error`, `warning`, `info` or `debug`.
+    pub log_level: String,
+    /// Lets a session's URL stand in for its key, for whoever makes session ids that cannot be guessed.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub secret_session_urls: bool,
 }
 
 impl Default for GatewayConfig {
@@ -30,12 +65,150 @@ impl Default for GatewayConfig {
         Self {
             host: "127.0.0.1".into(),
             port: 9090,
-            db_path: "traces.db".into(),
+            db_path: None,
+            store: StoreKind::Sqlite,
+            workers: Vec::new(),
+            model: None,
             api_key: None,
             admin_key: None,
-            secret_session_urls: false,
-            max_calls_in_flight: 8192,
+            allow_unauthenticated: false,
+            add_logprobs: true,
+            add_return_token_ids: true,
+            strip_vllm_fields: true,
+            health_check_interval: 10.0,
+            worker_timeout: 3600.0,
             drain_timeout: 30.0,
+            max_calls_in_flight: 8192,
+            retention_days: None,
+            retention_mb: None,
+            log_level: "info".into(),
+            secret_session_urls: false,
         }
+    }
+}
+
+/// Where traces are kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum StoreKind {
+    /// In a file
+    Sqlite,
+    /// Up to 1 GiB, until the gateway stops
+    Memory,
+}
+
+/// An inference server.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct WorkerConfig {
+    /// Its address. A path in it is the `api_path`.
+    pub url: String,
+    /// Where its OpenAI-compatible routes are. `None` is `/v1`.
+    pub api_path: Option<String>,
+    /// Its name in the `/admin/workers` routes. `None` makes one up.
+    pub worker_id: Option<String>,
+    /// The model that it serves, for calls that name none of its own.
+    pub model_name: Option<String>,
+    /// Its share of the load. `None` is 1.
+    pub weight: Option<f64>,
+    /// Its protocol. `None` detects it.
+    pub kind: Option<WorkerKind>,
+    /// Sent to this worker and no other.
+    pub api_key: Option<String>,
+    /// What its logprobs are, if it was started with other than its kind's default.
+    pub logprob_kind: Option<LogprobKind>,
+}
+
+impl WorkerConfig {
+    /// A worker of which all else is detected.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self { url: url.into(), ..Self::default() }
+    }
+}
+
+/// How a worker is asked for token ids.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum WorkerKind {
+    /// vLLM, and servers that imitate it
+    Vllm,
+    /// SGLang
+    Sglang,
+    /// llama.cpp's server
+    #[serde(alias = "llama.cpp")]
+    #[value(alias = "llama.cpp")]
+    Llamacpp,
+    /// Any other OpenAI-compatible endpoint; its calls are recorded without ids
+    Openai,
+}
+
+impl GatewayConfig {
+    /// Reads a YAML file. It may be one that was written for rLLM's gateway.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        Self::from_entries(settings::read_yaml(path)?).with_context(|| path.display().to_string())
+    }
+
+    fn from_entries(mut entries: Map<String, Value>) -> Result<Self> {
+        entries.retain(|_, value| !value.is_null());
+        ensure!(
+            !entries.contains_key("routing_policy"),
+            "`routing_policy` names a Python class, which cannot be loaded; routing is sticky and least-loaded"
+        );
+        // What these two ask for always holds: replies wait for their traces, and any template can be rendered.
+        entries.retain(|key, _| !["sync_traces", "renderer_family"].contains(&key.as_str()));
+        refuse_unknown(&entries, &Self::default())?;
+        for worker in entries.get_mut("workers").and_then(Value::as_array_mut).into_iter().flatten() {
+            match worker {
+                Value::Object(worker) => refuse_unknown(worker, &WorkerConfig::default()).context("in `workers`")?,
+                url => *url = json!({"url": url}),
+            }
+        }
+        for key in ["api_key", "admin_key"] {
+            // A type error would quote the value.
+            ensure!(entries.get(key).is_none_or(Value::is_string), "`{key}` must be text; put quotes around it");
+        }
+        settings::typed(entries.into())
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let numbers = [
+            ("health_check_interval", Some(self.health_check_interval), 0.01),
+            ("worker_timeout", Some(self.worker_timeout), 0.01),
+            ("drain_timeout", Some(self.drain_timeout), 0.0),
+            ("max_calls_in_flight", Some(self.max_calls_in_flight as f64), 1.0),
+            ("retention_days", self.retention_days, 1e-6),
+            ("retention_mb", self.retention_mb, 1.0),
+        ];
+        for (key, value, least) in numbers {
+            ensure!(value.is_none_or(|value| (least..=1e8).contains(&value)), "`{key}` must be from {least} to 1e8");
+        }
+        let keys = [&self.api_key, &self.admin_key];
+        ensure!(keys.into_iter().flatten().all(|key| is_usable_key(key)), "a key may not be empty or hold white space");
+        ensure!(self.api_key.is_none() || self.api_key != self.admin_key, "the API key and the admin key must differ");
+        Ok(())
+    }
+
+    /// `None` for a store in memory.
+    pub(crate) fn database(&self) -> Option<&Path> {
+        (self.store == StoreKind::Sqlite).then(|| self.db_path.as_deref().unwrap_or(Path::new("traces.db")))
+    }
+
+    pub(crate) fn worker_timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.worker_timeout)
+    }
+}
+
+pub(crate) fn is_usable_key(key: &str) -> bool {
+    !key.is_empty() && !key.contains(|letter: char| letter.is_whitespace() || letter.is_control())
+}
+
+fn refuse_unknown(entries: &Map<String, Value>, defaults: &impl Serialize) -> Result<()> {
+    let known: Map<String, Value> = serde_json::from_value(serde_json::to_value(defaults)?)?;
+    match entries.keys().find(|key| !known.contains_key(*key)) {
+        Some(key) => Err(settings::unknown_key(key, known.keys().map(String::as_str))),
+        None => Ok(()),
     }
 }

@@ -13,11 +13,13 @@ pub(crate) struct ApiError {
     pub code: &'static str,
     pub message: String,
     pub retry_after: Option<HeaderValue>,
+    /// A worker's own `type`, `code` and the like, which replace ours.
+    pub details: Vec<(String, Value)>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), retry_after: None }
+        Self { status, code, message: message.into(), retry_after: None, details: Vec::new() }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -34,6 +36,10 @@ impl ApiError {
 
     pub fn context_length(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+    }
+
+    pub fn is_context_overflow(&self) -> bool {
+        self.code == "context_length_exceeded"
     }
 
     pub fn upstream(message: impl Into<String>) -> Self {
@@ -58,7 +64,9 @@ impl ApiError {
             400..500 => "invalid_request_error",
             _ => "server_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}})
+        let mut error = json!({"message": self.message, "type": kind, "param": null, "code": self.code});
+        self.details.iter().for_each(|(key, value)| error[key] = value.clone());
+        json!({"error": error})
     }
 
     pub fn respond_with(self, body: Value) -> Response {

@@ -6,6 +6,9 @@ use std::borrow::Cow;
 
 use crate::limits::MAX_JSON_DEPTH;
 
+/// A 1 in each byte.
+const ONES: u64 = u64::MAX / 255;
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub(crate) enum JsonError {
     #[error("expected {0} at byte {1}")]
@@ -33,6 +36,52 @@ pub(crate) fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {
     })?;
     scanner.end()?;
     Ok(members)
+}
+
+/// The value of JSON that a scanner has passed. Half a surrogate pair, which JavaScript writes, becomes U+FFFD.
+pub(crate) fn lossy(json: &[u8]) -> serde_json::Value {
+    serde_json::from_slice(json).unwrap_or_else(|_| serde_json::from_slice(&mend_surrogates(json)).unwrap_or_default())
+}
+
+fn mend_surrogates(json: &[u8]) -> Vec<u8> {
+    let unit_at =
+        |at: usize| u16::from_str_radix(str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16).ok();
+    let (mut mended, mut at) = (json.to_vec(), 0);
+    while let Some(offset) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += offset;
+        match (unit_at(at), unit_at(at + 6)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => at += 6,
+            (Some(0xD800..0xE000), _) => mended[at + 2..at + 6].copy_from_slice(b"fffd"),
+            _ => {}
+        }
+        at += 2;
+    }
+    mended
+}
+
+/// Writes an object's punctuation. Its values are the caller's to write.
+pub(crate) struct ObjectWriter<'a> {
+    out: &'a mut Vec<u8>,
+    is_empty: bool,
+}
+
+impl<'a> ObjectWriter<'a> {
+    pub fn new(out: &'a mut Vec<u8>) -> Self {
+        out.push(b'{');
+        Self { out, is_empty: true }
+    }
+
+    /// Returns where the key's value goes.
+    pub fn key(&mut self, key: &str) -> &mut Vec<u8> {
+        self.out.extend((!std::mem::take(&mut self.is_empty)).then_some(b','));
+        let _ = serde_json::to_writer(&mut *self.out, key);
+        self.out.push(b':');
+        self.out
+    }
+
+    pub fn close(self) {
+        self.out.push(b'}');
+    }
 }
 
 pub(crate) struct Scanner<'a> {
@@ -128,6 +177,39 @@ impl<'a> Scanner<'a> {
         Ok(&rest[..self.at - start])
     }
 
+    /// Has `read` consume a value, and returns the value's text.
+    pub fn spanning(&mut self, read: impl FnOnce(&mut Self) -> Result<()>) -> Result<&'a [u8]> {
+        self.peek();
+        let (start, rest) = (self.at, self.rest());
+        read(self).map(|()| &rest[..self.at - start])
+    }
+
+    /// Passes over any value, and returns it if it is a finite number.
+    pub fn float(&mut self) -> Result<Option<f64>> {
+        match self.peek() {
+            Some(b'-' | b'0'..=b'9') => Ok(self.number()?.parse().ok().filter(|float: &f64| float.is_finite())),
+            _ => self.skip().map(|_| None),
+        }
+    }
+
+    /// Appends an array's elements to `values`. Returns false if one was left out for not being a `u32`.
+    pub fn unsigned_integers(&mut self, values: &mut Vec<u32>) -> Result<bool> {
+        let mut all_fit = true;
+        self.array(|scanner| {
+            // Most of a reply's bytes pass through here, so the usual case is read without going back.
+            while let Some((value, length)) = digits_and_comma(scanner.rest()) {
+                values.push(value);
+                scanner.at += length;
+            }
+            match str::from_utf8(scanner.skip()?).ok().and_then(|text| text.parse().ok()) {
+                Some(value) => values.push(value),
+                None => all_fit = false,
+            }
+            Ok(())
+        })?;
+        Ok(all_fit)
+    }
+
     pub fn string(&mut self) -> Result<Cow<'a, str>> {
         let (quoted, has_escapes) = self.quoted()?;
         if !has_escapes {
@@ -186,7 +268,6 @@ impl<'a> Scanner<'a> {
 
 /// How many bytes come before the first quote, backslash or control character. Looks at eight at a time.
 fn plain_length(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 255;
     let (words, tail) = bytes.as_chunks::<8>();
     for (index, word) in words.iter().enumerate() {
         let word = u64::from_le_bytes(*word);
@@ -199,3 +280,21 @@ fn plain_length(bytes: &[u8]) -> usize {
     }
     8 * words.len() + tail.iter().take_while(|&&byte| byte != b'"' && byte != b'\\' && byte >= 0x20).count()
 }
+
+/// A number of up to seven digits that a comma follows, and the length of both. Reads all digits at once.
+fn digits_and_comma(bytes: &[u8]) -> Option<(u32, usize)> {
+    let word = bytes.first_chunk::<8>()?;
+    let digits = u64::from_le_bytes(*word) ^ (ONES * u64::from(b'0'));
+    let count = ((digits | digits.wrapping_add(ONES * 6)) & (ONES * 0xF0)).trailing_zeros() as usize / 8;
+    if count == 0 || word.get(count) != Some(&b',') || (word[0] == b'0' && count > 1) {
+        return None;
+    }
+    // Neighbouring digits are joined into pairs, those into fours, and those into the number.
+    let digits = digits << (64 - 8 * count);
+    let pairs = (digits * 10 + (digits >> 8)) & 0x00FF_00FF_00FF_00FF;
+    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_FFFF_0000_FFFF;
+    Some(((fours.wrapping_mul(10_000) + (fours >> 32)) as u32, count + 1))
+}
+
+#[cfg(test)]
+mod tests;

@@ -16,6 +16,8 @@ mod files;
 mod generate;
 mod json;
 mod limits;
+mod metrics;
+mod proxy;
 mod reply;
 mod routes;
 mod sampler;
@@ -26,10 +28,12 @@ mod store;
 #[cfg(test)]
 mod testing;
 mod trace;
+mod upkeep;
+mod workers;
 
 pub use chat::ChatTokenizer;
 pub use client::{GatewayClient, NewSession};
-pub use config::GatewayConfig;
+pub use config::{GatewayConfig, StoreKind, WorkerConfig, WorkerKind};
 pub use generate::Policy;
 pub use sampler::{Finish, SampleRequest, SampledToken, Sampler};
 pub use server::Gateway;

@@ -1,6 +1,8 @@
 //! The fixed limits on what a client may send.
 
 pub(crate) const MAX_BODY_BYTES: usize = 64 << 20;
+/// Of a worker's reply, or of one event in its stream.
+pub(crate) const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Request bodies held at once, over all clients.
 pub(crate) const MAX_BODY_BYTES_IN_FLIGHT: usize = 1 << 30;
 /// Well under serde_json's 128, so that a body can still be parsed from inside a trace or an episode.

@@ -1,29 +1,77 @@
-//! The `rllm-gateway` command.
+//! The `rllm-gateway` command. It reads its settings, serves until a signal comes, and drains.
 
-use std::path::PathBuf;
+mod flags;
+
+use std::io::{BufWriter, ErrorKind, IsTerminal};
 use std::process::ExitCode;
 
+use anyhow::{Result, bail};
 use clap::Parser;
+use rllm_gateway::{Gateway, GatewayConfig, internal};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
-/// An OpenAI-compatible gateway that records token ids and logprobs.
-#[derive(Parser)]
-#[command(version)]
-enum Command {
-    /// Write traces as JSON lines, oldest first
-    Export {
-        /// The trace database
-        #[arg(long, default_value = "traces.db")]
-        db_path: PathBuf,
-    },
-}
+use self::flags::{Command, Export};
 
 fn main() -> ExitCode {
-    let Command::Export { db_path } = Command::parse();
-    match rllm_gateway::internal::export(&db_path, Vec::new(), None, false, std::io::stdout().lock()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
+    let outcome = match Command::parse() {
+        Command::Serve(flags) => flags.resolve().and_then(serve),
+        Command::Export(flags) => export(flags),
+    };
+    outcome.map_or_else(
+        |error| {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+#[tokio::main]
+async fn serve(config: GatewayConfig) -> Result<()> {
+    start_logging(&config.log_level)?;
+    internal::raise_open_file_limit();
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Past a limit on file size a write then fails, as on a full disk, where by default the process would die.
+    let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
+    let gateway = Gateway::start(config).await?;
+    eprintln!("listening on {}", gateway.url());
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    tracing::info!("finishing the calls in flight; press Ctrl-C to cut them off");
+    tokio::select! {
+        () = gateway.shutdown() => Ok(()),
+        _ = interrupt.recv() => bail!("stopped before the calls in flight had ended"),
+    }
+}
+
+/// Takes Python's names for levels too. Libraries only ever log warnings: their debug lines can hold headers.
+fn start_logging(level: &str) -> Result<()> {
+    let level = match level.to_lowercase().as_str() {
+        "critical" | "error" => Level::ERROR,
+        "warning" | "warn" => Level::WARN,
+        "info" => Level::INFO,
+        "debug" | "trace" => Level::DEBUG,
+        other => bail!("unknown log level `{other}`; use error, warning, info or debug"),
+    };
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    // A log on a full disk must not take calls down with it.
+    let lines = lines.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false);
+    let filter = Targets::new().with_default(level.min(Level::WARN)).with_target("rllm_gateway", level);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+    Ok(())
+}
+
+fn export(Export { db_path, session, since, all }: Export) -> Result<()> {
+    match internal::export(&db_path, session, since, all, BufWriter::new(std::io::stdout().lock())) {
+        // As with `| head`.
+        Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) => {
+            Ok(())
         }
+        outcome => outcome,
     }
 }

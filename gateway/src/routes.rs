@@ -26,6 +26,7 @@ pub(crate) async fn dispatch(app: Arc<App>, request: http::Request<Incoming>) ->
     let (head, body) = request.into_parts();
     match path::parse(&head.method, head.uri.path()) {
         Ok(Route::Health) => ok(json!({"status": "ok"})).into_response(),
+        Ok(Route::OpenApi) => open_api().into_response(),
         Ok(Route::Inference(target)) => inference::serve(app, target, head, body).await,
         Ok(Route::Management(route)) => Box::pin(manage(&app, route, head, body)).await.into_response(),
         Err(error) => error.into_response(),
@@ -45,10 +46,20 @@ async fn manage(app: &App, route: Management, head: Parts, body: Incoming) -> Re
         Management::SessionTraces(uid) => traces::list(app, vec![uid], query(&head)?).await,
         Management::QueryTraces => traces::query(app, body::typed(&body)?, query(&head)?).await,
         Management::Trace(id) => traces::show(app, id).await,
+        Management::AddWorker => admin::add_worker(app, body::typed(&body)?),
+        Management::ListWorkers => ok(admin::workers(app)),
+        Management::RemoveWorker(id) => admin::remove_worker(app, &id),
+        Management::WorkerHealth => admin::worker_health(app),
+        Management::Metrics => admin::metrics(app),
+        Management::Reload => admin::reload(app).await,
         Management::Flush => admin::flush(app).await,
         Management::WeightVersion => admin::weight_version(app),
         Management::SetWeightVersion => admin::set_weight_version(app, body::typed(&body)?).await,
     }
+}
+
+fn open_api() -> Result {
+    ok(crate::files::settings::parse_yaml(include_str!("../openapi.yaml")).map_err(ApiError::internal)?)
 }
 
 fn query<T: DeserializeOwned>(head: &Parts) -> Result<T> {

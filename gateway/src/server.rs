@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -13,11 +13,12 @@ use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::app::App;
 use crate::config::GatewayConfig;
 use crate::generate::Policy;
-use crate::routes;
+use crate::{routes, upkeep};
 
 /// Longer than the time for which SDKs and load balancers keep a connection, so that we never close one first.
 const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(620);
@@ -33,9 +34,18 @@ pub struct Gateway {
 impl Gateway {
     /// Opens the database and starts serving.
     pub async fn start(config: GatewayConfig) -> Result<Self> {
+        config.validate()?;
         let (host, port) = (config.host.clone(), config.port);
         let cannot_listen = || format!("cannot listen on {host}:{port}");
         let address = resolve(&host, port).await.with_context(cannot_listen)?;
+        ensure!(
+            address.ip().is_loopback()
+                || config.admin_key.is_some()
+                || config.api_key.is_some()
+                || config.allow_unauthenticated,
+            "{host} is not a loopback address, so anyone on the network could read every trace: \
+             set --admin-key and --api-key, or pass --allow-unauthenticated"
+        );
         let listener = listen(address).with_context(cannot_listen)?;
         let address = listener.local_addr()?;
         let app = App::open(config)?;
@@ -78,6 +88,10 @@ async fn serve(listener: TcpListener, app: Arc<App>, stop: CancellationToken) {
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_CONNECTION_TIMEOUT);
     let graceful = GracefulShutdown::new();
     let mut connections = JoinSet::new();
+    let upkeep = AbortOnDropHandle::new(tokio::spawn({
+        let app = Arc::clone(&app);
+        async move { upkeep::run(&app).await }
+    }));
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
         let socket = match accepted {
@@ -97,7 +111,7 @@ async fn serve(listener: TcpListener, app: Arc<App>, stop: CancellationToken) {
         });
         connections.spawn(graceful.watch(http.serve_connection(TokioIo::new(socket), service)));
     }
-    drop(listener);
+    drop((listener, upkeep));
     if tokio::time::timeout(Duration::from_secs_f64(app.config.drain_timeout), graceful.shutdown()).await.is_err() {
         tracing::warn!("calls still running after `drain_timeout` are stored as aborted");
     }

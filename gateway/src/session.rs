@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::error::ApiError;
 use crate::store::{Store, StoreError};
+use crate::workers::Affinity;
 
 const ACTIVE_SESSIONS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 
@@ -35,6 +36,7 @@ pub(crate) struct SessionSettings {
 
 pub(crate) struct Session {
     pub uid: String,
+    pub worker: Affinity,
     settings: Mutex<Arc<SessionSettings>>,
     /// How often each prompt has been sampled, by its hash.
     draws: Mutex<HashMap<u64, u64>>,
@@ -82,7 +84,8 @@ impl Sessions {
             return Ok(Arc::clone(session));
         }
         let settings = Mutex::new(Arc::new(self.store.look_up(|reader| reader.session_settings(uid))?));
-        let session = Arc::new(Session { uid: uid.to_owned(), settings, draws: Mutex::default() });
+        let session =
+            Arc::new(Session { uid: uid.to_owned(), worker: Affinity::default(), settings, draws: Mutex::default() });
         active.put(uid.to_owned(), Arc::clone(&session));
         Ok(session)
     }
@@ -93,6 +96,11 @@ impl Sessions {
             *session.settings.lock() = Arc::new(self.store.look_up(|reader| reader.session_settings(uid))?);
         }
         Ok(())
+    }
+
+    /// Whether it has a call in flight.
+    pub fn is_in_use(&self, uid: &str) -> bool {
+        self.active.lock().peek(uid).is_some_and(|session| Arc::strong_count(session) > 1)
     }
 
     /// Returns how many traces went with the sessions.

@@ -1,9 +1,128 @@
-//! Server-sent events.
+//! Server-sent events: a parser that takes bytes cut anywhere, and the framing of those that we send.
 
 use serde_json::Value;
 
 pub(crate) const DONE: &[u8] = b"data: [DONE]\n\n";
+const DATA: &[u8] = b"data: ";
 
 pub(crate) fn push_data(events: &mut Vec<u8>, data: &Value) {
     events.extend_from_slice(format!("data: {data}\n\n").as_bytes());
+}
+
+/// Ends the event of JSON that was begun at `start` with `data: `, or takes it back if it is empty or not to be kept.
+pub(crate) fn end_data(events: &mut Vec<u8>, start: usize, keep: bool) {
+    if !keep || events.len() == start + DATA.len() {
+        return events.truncate(start);
+    }
+    // JSON that came on several lines means the same on one.
+    while let Some(line_end) = memchr::memchr(b'\n', &events[start..]) {
+        events[start + line_end] = b' ';
+    }
+    events.extend_from_slice(b"\n\n");
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Event<'a> {
+    /// The lines of an event's data, joined by `\n`.
+    Data(&'a [u8]),
+    /// Sent to keep a connection open.
+    Comment,
+}
+
+#[derive(Default)]
+pub(crate) struct Parser {
+    buffer: Vec<u8>,
+    line_start: usize,
+    /// How far past `line_start` there is known to be no line end.
+    searched: usize,
+    /// A `\n` that follows is the second half of a line end.
+    after_return: bool,
+    data: Vec<u8>,
+    is_dispatched: bool,
+}
+
+impl Parser {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..std::mem::take(&mut self.line_start));
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    pub fn pending_bytes(&self) -> usize {
+        self.buffer.len() - self.line_start + self.data.len()
+    }
+
+    /// The next whole event among the bytes pushed so far.
+    pub fn next(&mut self) -> Option<Event<'_>> {
+        if std::mem::take(&mut self.is_dispatched) {
+            self.data.clear();
+            // A stream's first event holds the prompt's ids, and the thousands after it are small.
+            self.data.shrink_to(4096);
+        }
+        loop {
+            let line = self.next_line()?;
+            match &self.buffer[line] {
+                [] if self.data.trim_ascii().is_empty() => self.data.clear(),
+                [] => {
+                    self.is_dispatched = true;
+                    return Some(Event::Data(&self.data[..self.data.len() - 1]));
+                }
+                [b':', ..] => return Some(Event::Comment),
+                line if let Some(data) = line.strip_prefix(b"data:") => {
+                    self.data.extend_from_slice(data.strip_prefix(b" ").unwrap_or(data));
+                    self.data.push(b'\n');
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn next_line(&mut self) -> Option<std::ops::Range<usize>> {
+        let first = *self.buffer.get(self.line_start)?;
+        self.line_start += usize::from(std::mem::take(&mut self.after_return) && first == b'\n');
+        let rest = &self.buffer[self.line_start..];
+        let Some(length) = memchr::memchr2(b'\n', b'\r', &rest[self.searched..]).map(|found| self.searched + found)
+        else {
+            self.searched = rest.len();
+            return None;
+        };
+        (self.after_return, self.searched) = (rest[length] == b'\r', 0);
+        self.line_start += length + 1;
+        Some(self.line_start - length - 1..self.line_start - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn any_line_ending_and_any_cuts_give_the_same_events(
+            events in prop::collection::vec(prop::collection::vec("[a-z:é🙂\u{2028}\u{85}][a-z :é]{0,8}", 1..3), 0..6),
+            line_end in "\n|\r\n|\r",
+            field in "data:|data: ",
+            noise in "|event: x|id: 7|: alive",
+            cuts in prop::collection::vec(1..9usize, 1..20),
+        ) {
+            let noise = if noise.is_empty() { noise } else { noise + &line_end };
+            let frame = |lines: &Vec<String>| lines.iter().map(|it| format!("{field}{it}{line_end}{noise}")).collect::<String>();
+            let stream: String = events.iter().map(|lines| frame(lines) + &line_end).collect();
+            let (mut parser, mut found, mut rest) = (Parser::default(), Vec::new(), stream.as_bytes());
+            for cut in cuts.into_iter().cycle() {
+                let Some(chunk) = rest.split_off(..cut.min(rest.len())).filter(|chunk| !chunk.is_empty()) else { break };
+                parser.push(chunk);
+                while let Some(event) = parser.next() {
+                    if let Event::Data(data) = event {
+                        found.push(String::from_utf8(data.to_vec()).unwrap());
+                    }
+                }
+            }
+            prop_assert_eq!(found, events.iter().map(|lines| lines.join("\n")).collect::<Vec<_>>());
+        }
+    }
 }

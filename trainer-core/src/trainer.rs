@@ -132,7 +132,7 @@ impl AgentTrainer {
     async fn start_gateway(&self, folder: &RunFolder, mut settings: GatewayConfig) -> Result<(Gateway, Arc<Runner>)> {
         let admin_key = Some(rllm_gateway::internal::new_key());
         settings.port = 0;
-        settings.db_path = folder.database();
+        settings.db_path = Some(folder.database());
         settings.admin_key = admin_key.clone();
         // Many agents send a fixed key, or none.
         settings.secret_session_urls = true;

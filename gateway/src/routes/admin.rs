@@ -1,10 +1,42 @@
-//! The routes under `/admin`.
+//! The routes for workers, the weight version and metrics.
 
+use axum::response::IntoResponse;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Result, ok};
 use crate::app::App;
+use crate::config::WorkerConfig;
+use crate::error::ApiError;
+use crate::metrics;
+
+pub(super) fn add_worker(app: &App, config: WorkerConfig) -> Result {
+    ok(app.workers.add(config)?.describe())
+}
+
+pub(super) fn remove_worker(app: &App, id: &str) -> Result {
+    if !app.workers.remove(id) {
+        return Err(ApiError::not_found(format!("there is no worker {id:?}")));
+    }
+    ok(json!({"removed": id}))
+}
+
+pub(super) fn workers(app: &App) -> Vec<Value> {
+    app.workers.all().iter().map(|worker| worker.describe()).collect()
+}
+
+pub(super) fn worker_health(app: &App) -> Result {
+    let workers = workers(app);
+    let healthy = workers.iter().filter(|worker| worker["healthy"] == true).count();
+    ok(json!({"workers": workers, "healthy": healthy, "total": workers.len()}))
+}
+
+/// Checks each worker now, and asks it again what it serves.
+pub(super) async fn reload(app: &App) -> Result {
+    app.workers.all().iter().for_each(|worker| worker.forget_profile());
+    app.workers.check_health().await;
+    ok(json!({"status": "ok"}))
+}
 
 /// Finished calls are stored already; this also waits for aborted ones.
 pub(super) async fn flush(app: &App) -> Result {
@@ -25,4 +57,9 @@ pub(super) async fn set_weight_version(app: &App, WeightVersion { weight_version
     app.store.write(move |database| database.set_weight_version(weight_version)).await?;
     *app.weight_version.write() = Some(weight_version);
     ok(json!({"weight_version": weight_version}))
+}
+
+pub(super) fn metrics(app: &App) -> Result {
+    Ok(([(http::header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(app).map_err(ApiError::internal)?)
+        .into_response())
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use hyper::body::Incoming;
 use serde_json::json;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::path::{self, Endpoint, Target};
 use super::{Result, body, ok};
@@ -15,34 +17,68 @@ use crate::access::Caller;
 use crate::app::App;
 use crate::call::Call;
 use crate::error::ApiError;
+use crate::proxy::{self, Route};
+use crate::session::Session;
 use crate::{generate, sse};
 
 const SESSION_HEADER: HeaderName = HeaderName::from_static("x-session-uid");
 
+/// A call that may go ahead.
+struct Admitted {
+    session: Arc<Session>,
+    body: Bytes,
+    ticket: (Instant, OwnedSemaphorePermit),
+}
+
 pub(super) async fn serve(app: Arc<App>, target: Target, head: Parts, body: Incoming) -> Response {
-    let in_url = target.session.is_some();
-    let uid = match authorize(&app, target.session, &head.headers) {
-        Ok(uid) => uid,
+    let admitted = match admit(&app, &target, &head.headers, body).await {
+        Ok(admitted) => admitted,
         Err(error) => {
-            body::discard(body);
+            app.metrics.refused.inc();
             return error.into_response();
         }
     };
-    let mut response = match target.endpoint {
-        Endpoint::Chat => call(app, &uid, target.agent, body).await.into_response(),
-        Endpoint::Models => return models(&app).into_response(),
-    };
-    if !in_url && let Ok(uid) = HeaderValue::from_bytes(uid.as_bytes()) {
-        response.headers_mut().insert(SESSION_HEADER, uid);
-    }
+    let named = target.session.is_none().then(|| HeaderValue::from_bytes(admitted.session.uid.as_bytes()));
+    let mut response = answer(app, target, head, admitted).await.into_response();
+    response.headers_mut().extend(named.and_then(|uid| Some((SESSION_HEADER, uid.ok()?))));
     response
 }
 
-/// The session is the one in the URL, else the key's, else the header's, else a new one.
-fn authorize(app: &App, in_url: Option<String>, headers: &HeaderMap) -> Result<String> {
+async fn admit(app: &App, target: &Target, headers: &HeaderMap, body: Incoming) -> Result<Admitted> {
+    let arrived = Instant::now();
+    let (session, slot) = match reserve(app, target, headers) {
+        Ok(reserved) => reserved,
+        Err(error) => {
+            body::discard(body);
+            return Err(error);
+        }
+    };
+    Ok(Admitted { session, body: body::read(app, body).await?, ticket: (arrived, slot) })
+}
+
+/// All that can refuse a call without reading its body.
+fn reserve(app: &App, target: &Target, headers: &HeaderMap) -> Result<(Arc<Session>, OwnedSemaphorePermit)> {
     let caller = app.access.identify(headers, &app.store)?;
-    app.access.allow_inference(&caller, in_url.as_deref(), &app.store)?;
-    match (in_url, caller, headers.get(SESSION_HEADER)) {
+    match &target.endpoint {
+        Endpoint::Other(path) if !is_inference(path) => app.access.allow_management(&caller, headers)?,
+        _ => app.access.allow_inference(&caller, target.session.as_deref(), &app.store)?,
+    }
+    let session = app.sessions.get(&session_uid(target, caller, headers)?)?;
+    session.check_open()?;
+    let too_many =
+        |_| ApiError::overloaded(format!("{} calls are in flight; try again", app.config.max_calls_in_flight));
+    Ok((session, Arc::clone(&app.call_slots).try_acquire_owned().map_err(too_many)?))
+}
+
+/// Workers also have routes under `/v1` that change them, such as vLLM's `load_lora_adapter`.
+fn is_inference(path: &str) -> bool {
+    let first = path.split('/').next().unwrap_or_default();
+    ["audio", "embeddings", "moderations", "rerank", "score"].contains(&first)
+}
+
+/// The one in the URL, else the key's, else the header's, else a new one.
+fn session_uid(target: &Target, caller: Caller, headers: &HeaderMap) -> Result<String> {
+    match (target.session.clone(), caller, headers.get(SESSION_HEADER)) {
         (Some(uid), ..) | (None, Caller::Session(uid), _) => Ok(uid),
         (None, _, Some(header)) => {
             let uid = str::from_utf8(header.as_bytes()).map_err(|_| ApiError::invalid("X-Session-Uid is not UTF-8"))?;
@@ -53,30 +89,32 @@ fn authorize(app: &App, in_url: Option<String>, headers: &HeaderMap) -> Result<S
     }
 }
 
-async fn call(app: Arc<App>, uid: &str, agent: Option<String>, body: Incoming) -> Result {
-    let arrived = Instant::now();
-    let Ok(slot) = Arc::clone(&app.call_slots).try_acquire_owned() else {
-        body::discard(body);
-        return Err(ApiError::overloaded(format!("{} calls are in flight; try again", app.config.max_calls_in_flight)));
+async fn answer(app: Arc<App>, target: Target, head: Parts, Admitted { session, body, ticket }: Admitted) -> Result {
+    let policy = app.policy.read().clone();
+    let route = match (target.endpoint, &policy) {
+        (Endpoint::Chat, _) => Route::Chat,
+        (Endpoint::Completions, _) => Route::Completions,
+        (Endpoint::Models(_), Some(policy)) => {
+            let model = json!({"id": policy.model, "object": "model", "created": 0, "owned_by": "rllm"});
+            return ok(if head.uri.path().ends_with("/models") {
+                json!({"object": "list", "data": [model]})
+            } else {
+                model
+            });
+        }
+        (Endpoint::Models(path) | Endpoint::Other(path), _) => {
+            return Box::pin(proxy::pass_through(&app, &session.worker, &path, &head, body)).await;
+        }
     };
-    let body = body::read(&app, body).await?;
-    body::members(&body)?;
-    let session = app.sessions.get(uid)?;
-    session.check_open()?;
-    let policy = app.policy.read().clone().ok_or_else(no_model)?;
-    let call = Call::begin(app, session, agent, body.clone(), (arrived, slot));
-    Ok(generate::chat(call, policy, body).await?.respond(|error| {
+    let members = body::members(&body).inspect_err(|_| _ = app.metrics.refused.inc())?;
+    let call = Call::begin(app, session, target.agent, body.clone(), ticket);
+    let reply = match policy {
+        Some(policy) => Box::pin(generate::chat(call, policy, body.clone())).await?,
+        None => proxy::forward(call, route, members).await?,
+    };
+    Ok(reply.respond(|error| {
         let mut event = Vec::new();
         sse::push_data(&mut event, &error.body());
         event.into()
     }))
-}
-
-fn models(app: &App) -> Result {
-    let policy = app.policy.read().clone().ok_or_else(no_model)?;
-    ok(json!({"object": "list", "data": [{"id": policy.model, "object": "model", "created": 0, "owned_by": "rllm"}]}))
-}
-
-fn no_model() -> ApiError {
-    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_workers", "the gateway has no model to call")
 }

@@ -25,6 +25,7 @@ const ROUTE_WORDS: [&str; 11] = [
 #[derive(Debug, PartialEq)]
 pub(crate) enum Route {
     Health,
+    OpenApi,
     Inference(Target),
     Management(Management),
 }
@@ -39,7 +40,10 @@ pub(crate) struct Target {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Endpoint {
     Chat,
-    Models,
+    Completions,
+    /// This and the next hold what follows `/v1/`.
+    Models(String),
+    Other(String),
 }
 
 #[derive(Debug, PartialEq)]
@@ -53,6 +57,12 @@ pub(crate) enum Management {
     SessionTraces(String),
     QueryTraces,
     Trace(String),
+    AddWorker,
+    ListWorkers,
+    RemoveWorker(String),
+    WorkerHealth,
+    Metrics,
+    Reload,
     Flush,
     WeightVersion,
     SetWeightVersion,
@@ -62,6 +72,13 @@ pub(crate) fn parse(method: &Method, path: &str) -> Result<Route> {
     use Management::*;
     let management = match (method.as_str(), path) {
         ("GET" | "HEAD", "/health") => return Ok(Route::Health),
+        ("GET", "/openapi.json") => return Ok(Route::OpenApi),
+        ("GET", "/health/workers") => WorkerHealth,
+        ("GET", "/metrics") => Metrics,
+        ("POST", "/admin/workers") => AddWorker,
+        ("GET", "/admin/workers") => ListWorkers,
+        ("DELETE", _) if let Some(id) = path.strip_prefix("/admin/workers/") => RemoveWorker(decode(id)?),
+        ("POST", "/admin/reload") => Reload,
         ("POST", "/sessions") => CreateSession,
         ("GET", "/sessions") => ListSessions,
         ("POST", "/sessions/batch_delete") => DeleteSessions,
@@ -81,7 +98,9 @@ fn in_session(method: &Method, path: &str) -> Result<Route> {
     let management = match method.as_str() {
         "DELETE" => Management::DeleteSession(session_uid(path)?),
         "GET" if let Some(uid) = path.strip_suffix("/traces") => Management::SessionTraces(session_uid(uid)?),
-        "GET" if !path.ends_with("/v1/models") => Management::Session(session_uid(path)?),
+        "GET" if !path.ends_with("/v1/models") && !path.contains("/v1/models/") => {
+            Management::Session(session_uid(path)?)
+        }
         "POST" if let Some(uid) = path.strip_suffix("/close") => Management::CloseSession(session_uid(uid)?),
         _ if let Some((owner, rest)) = path.rsplit_once("/v1/") => return inference(method, Some(owner), rest),
         _ => return Err(no_route(method, &format!("/sessions/{path}"))),
@@ -94,8 +113,10 @@ fn inference(method: &Method, owner: Option<&str>, rest: &str) -> Result<Route> 
     // A base URL that ends in a slash is often joined to a path that starts with one.
     let endpoint = match (method.as_str(), rest.trim_matches('/')) {
         ("POST", "chat/completions") => Endpoint::Chat,
-        ("GET", "models") => Endpoint::Models,
-        _ => return Err(no_route(method, &format!("/v1/{rest}"))),
+        ("POST", "completions") => Endpoint::Completions,
+        (_, path) if !is_plain(path) => return Err(no_route(method, &format!("/v1/{rest}"))),
+        ("GET", path) if path == "models" || path.starts_with("models/") => Endpoint::Models(path.into()),
+        (_, path) => Endpoint::Other(path.into()),
     };
     let (session, agent) = match owner.map(|owner| owner.rsplit_once("/agents/").ok_or(owner)) {
         Some(Ok((uid, name))) => (Some(session_uid(uid)?), Some(agent_name(name)?)),
@@ -103,6 +124,13 @@ fn inference(method: &Method, owner: Option<&str>, rest: &str) -> Result<Route> 
         None => (None, None),
     };
     Ok(Route::Inference(Target { session, agent, endpoint }))
+}
+
+/// A path that a worker cannot take for another, such as one outside `/v1` or one whose calls are recorded.
+fn is_plain(path: &str) -> bool {
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
+    let is_encoded = path.contains('%') && !path.starts_with("models/");
+    !is_encoded && decoded.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part))
 }
 
 fn session_uid(encoded: &str) -> Result<String> {
@@ -114,10 +142,13 @@ fn session_uid(encoded: &str) -> Result<String> {
 pub(crate) fn check_session_uid(uid: &str) -> Result<()> {
     check_id("a session id", uid)?;
     let last_part = uid.rsplit_once('/').map(|(_, last)| last);
-    if uid.contains("/agents/") || last_part.is_some_and(|last| ROUTE_WORDS.contains(&last)) {
+    if uid.contains("/agents/")
+        || uid.contains("/v1/models/")
+        || last_part.is_some_and(|last| ROUTE_WORDS.contains(&last))
+    {
         let words = ROUTE_WORDS.join(", /");
         return Err(ApiError::invalid(format!(
-            "session id {uid:?} could not be told from a route: it may not hold /agents/, or end in /{words}"
+            "session id {uid:?} could not be told from a route: it may not hold /agents/ or /v1/models/, or end in /{words}"
         )));
     }
     if uid.split('/').any(|part| part == "." || part == "..") {

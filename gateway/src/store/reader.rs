@@ -79,6 +79,32 @@ impl Reader<'_> {
         statement.query_and_then(params![row, since.unwrap_or(f64::MIN), limit as i64], session_info)?.collect()
     }
 
+    /// Some of the sessions whose last activity was before `time`, with the time of it, idlest first.
+    pub fn idle_sessions(self, time: f64) -> Result<Vec<(String, f64)>> {
+        let mut statement = self.0.prepare_cached(
+            "SELECT * FROM (
+                 SELECT uid, max(
+                     created_at,
+                     coalesce((SELECT timestamp FROM traces WHERE session = sessions.id ORDER BY id DESC), 0),
+                     coalesce((SELECT max(timestamp) FROM outcomes WHERE session = sessions.id), 0)
+                 ) AS last_active
+                 FROM sessions
+                 -- Ids follow the order of making, so the search stops at the first session that is too young.
+                 WHERE id < coalesce((SELECT id FROM sessions WHERE created_at >= ?1 ORDER BY id), 1 << 62)
+                   AND last_active < ?1
+                 ORDER BY id LIMIT 1024
+             ) ORDER BY last_active LIMIT 256",
+        )?;
+        Ok(statement.query_map([time], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<rusqlite::Result<_>>()?)
+    }
+
+    /// The file can be larger: it keeps the pages of deleted traces for new ones.
+    pub fn used_bytes(self) -> Result<i64> {
+        let sql = "SELECT (page_count - freelist_count) * page_size
+                   FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        Ok(self.value(sql, [])?.unwrap_or(0))
+    }
+
     pub fn trace(self, trace_id: &str) -> Result<Option<Trace>> {
         let Some(row) = self.trace_row(trace_id)? else { return Ok(None) };
         let rows = [(row, trace_id.to_owned())].into();

@@ -1,0 +1,117 @@
+//! Answers a call from a worker's own Chat or Completions route: asks for token data, records it, and strips it.
+
+mod check;
+pub(crate) mod llamacpp;
+mod message;
+mod passthrough;
+mod reading;
+mod relay;
+mod request;
+mod restream;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub(crate) use self::passthrough::pass_through;
+pub(crate) use self::reading::Reading;
+use self::relay::Relay;
+pub(crate) use self::request::Route;
+use self::request::{Request, Upstream};
+use crate::call::Call;
+use crate::config::WorkerKind;
+use crate::error::ApiError;
+use crate::json::Member;
+use crate::reply::Reply;
+use crate::workers::{Failover, Lease};
+
+/// A worker's answer, from which the client's first byte can be made.
+enum Started {
+    /// The worker's whole reply, as the client may see it.
+    Whole(Reading, Bytes),
+    Stream(Box<Relay>, Bytes),
+}
+
+pub(crate) async fn forward(mut call: Call, route: Route, members: Vec<Member<'_>>) -> Result<Reply, ApiError> {
+    let settings = call.session.settings();
+    let started = async {
+        let request = Request::new(route, members, &settings.sampling_params)?;
+        let (app, mut failover) = (Arc::clone(&call.app), Failover::default());
+        loop {
+            let worker = failover.next(&app, &call.session.worker)?;
+            match start(&mut call, &request, worker).await {
+                Ok(started) => return Ok((request, started)),
+                Err(error) => failover.failed(error),
+            }
+        }
+    };
+    match started.await {
+        Err(error) => Err(call.fail(error).await),
+        Ok((_, Started::Stream(relay, first))) => relay.into_reply(call, first).await,
+        Ok((request, Started::Whole(reading, body))) => {
+            let events = match request.stream.then(|| restream::events(&body, route, request.wants_usage)).transpose() {
+                Ok(events) => events,
+                Err(error) => return Err(call.fail(error).await),
+            };
+            reading.finish(&mut call.record);
+            call.record.response = Some(body.clone());
+            call.complete().await?;
+            Ok(events.map_or(Reply::Json(body), |events| Reply::Stream(Box::pin(futures::stream::iter([Ok(events)])))))
+        }
+    }
+}
+
+/// Tries one worker, again without what it turns out not to take.
+async fn start(call: &mut Call, request: &Request<'_>, worker: Lease) -> Result<Started, ApiError> {
+    let mut without_max_tokens = false;
+    loop {
+        let upstream = Upstream { profile: worker.profile().await, without_max_tokens };
+        match ask(call, request, &worker, &upstream).await {
+            Ok(Started::Stream(mut relay, first)) => {
+                relay.lease = Some(worker);
+                return Ok(Started::Stream(relay, first));
+            }
+            // Without a limit the server stops at the end of its context, which comes before the limit that it refused.
+            Err(error) if error.is_context_overflow() && request.has_max_tokens() && !without_max_tokens => {
+                without_max_tokens = true;
+            }
+            Err(error) if refuses_token_ids(&error, upstream.profile.kind) && worker.fall_back_to_plain_openai() => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+fn refuses_token_ids(error: &ApiError, kind: WorkerKind) -> bool {
+    kind == WorkerKind::Vllm && matches!(error.status.as_u16(), 400 | 422) && error.message.contains("return_token_ids")
+}
+
+async fn ask(call: &mut Call, request: &Request<'_>, worker: &Lease, upstream: &Upstream) -> Result<Started, ApiError> {
+    let (config, kind) = (&call.app.config, upstream.profile.kind);
+    let (body, model) = request.for_worker(config, worker, upstream);
+    let mut reading = Reading::new(request.visible(config, kind), request.choices, kind);
+    let record = &mut call.record;
+    record.choices.clear();
+    record.model = model.unwrap_or_default();
+    record.logprob_kind = Some(worker.logprob_kind(kind));
+
+    let url = worker.api_url() + request.route.path();
+    let reply = if kind == WorkerKind::Llamacpp && config.add_return_token_ids {
+        Box::pin(llamacpp::complete(worker, request.route, &body, request.choices)).await?
+    } else {
+        let incoming = worker.post(&url, body).await?;
+        // Some servers answer in one piece whatever they are asked.
+        let is_json = incoming.content_type.as_ref().is_some_and(|it| it.as_bytes().starts_with(b"application/json"));
+        if request.streams_from(kind) && !is_json {
+            let mut relay = Box::new(Relay::new(incoming, reading, Arc::clone(worker)));
+            let first = relay.read(record).await?;
+            return Ok(Started::Stream(relay, first));
+        }
+        incoming.whole().await?
+    };
+    let mut visible = Vec::with_capacity(reply.len().min(4096));
+    reading.read(&reply, worker, record, &mut visible)?;
+    if record.choices.is_empty() {
+        return Err(ApiError::upstream(format!("worker {}'s reply has no choices", worker.id)));
+    }
+    Ok(Started::Whole(reading, visible.into()))
+}

@@ -1,0 +1,117 @@
+//! Assembles a choice's message from the pieces that a stream sends.
+
+use serde_json::{Map, Value, json};
+
+use crate::call::Choice;
+use crate::json::{JsonError, Scanner, lossy};
+
+/// Keeps a stray `index` from making room for billions of calls.
+const MAX_TOOL_CALLS: usize = 4096;
+
+type Message = Map<String, Value>;
+
+pub(super) fn parse_object(json: &[u8]) -> Message {
+    match lossy(json) {
+        Value::Object(message) => message,
+        _ => Message::new(),
+    }
+}
+
+/// Takes over the fields that come whole.
+pub(super) fn absorb(choice: &mut Choice, found: Choice) {
+    if !found.prompt_ids.is_empty() {
+        choice.prompt_ids = found.prompt_ids;
+    }
+    if !found.message.is_empty() {
+        choice.message = found.message;
+    }
+    choice.finish_reason = found.finish_reason.or(choice.finish_reason.take());
+    match (&mut choice.routing_matrices, found.routing_matrices) {
+        (Some(Value::Array(known)), Some(Value::Array(more))) => known.extend(more),
+        (known, more) => *known = more.or(known.take()),
+    }
+}
+
+/// The Completions route's `text`.
+pub(super) fn append_text(message: &mut Message, text: &[u8]) {
+    message.entry("role").or_insert_with(|| "assistant".into());
+    merge(message, "content", lossy(text));
+}
+
+pub(super) fn append_delta(message: &mut Message, delta: &[u8]) -> Result<(), JsonError> {
+    if message.is_empty() {
+        message.extend([("role".into(), "assistant".into()), ("content".into(), Value::Null)]);
+    }
+    if !delta.starts_with(b"{") {
+        return Ok(());
+    }
+    Scanner::new(delta)?.object(|scanner, key| {
+        match (&*key, lossy(scanner.skip()?)) {
+            ("tool_calls", Value::Array(calls)) => calls.into_iter().for_each(|call| append_tool_call(message, call)),
+            (key, value) => merge(message, key, value),
+        }
+        Ok(())
+    })
+}
+
+fn append_tool_call(message: &mut Message, piece: Value) {
+    let (Value::Array(calls), Value::Object(mut piece)) = (message.entry("tool_calls").or_insert(json!([])), piece)
+    else {
+        return;
+    };
+    // Some servers give no index, or 0 to every call. A new id is a new call in any case.
+    let id = piece.get("id").filter(|id| id.as_str().is_some_and(|id| !id.is_empty())).cloned();
+    let stated = piece.shift_remove("index").and_then(|index| index.as_u64()).map(|index| index as usize);
+    let index = stated.unwrap_or(calls.len().saturating_sub(1)).min(MAX_TOOL_CALLS);
+    let is_other = |call: &Value| call["id"].is_string() && id.as_ref().is_some_and(|id| call["id"] != *id);
+    let index = if calls.get(index).is_some_and(is_other) { calls.len() } else { index };
+    calls.resize_with(calls.len().max(index + 1), || json!({}));
+    if let Value::Object(call) = &mut calls[index] {
+        piece.into_iter().for_each(|(key, value)| merge(call, &key, value));
+    }
+}
+
+/// Text and lists grow. Labels, which some servers repeat in every piece, do not.
+fn merge(object: &mut Message, key: &str, piece: Value) {
+    match (object.get_mut(key), piece) {
+        (_, Value::Null) => {}
+        (Some(Value::String(known)), Value::String(more)) => {
+            let is_repeated = matches!(key, "role" | "id" | "type" | "name") && *known == more;
+            known.push_str(if is_repeated { "" } else { &more });
+        }
+        (Some(Value::Array(known)), Value::Array(more)) => known.extend(more),
+        (Some(Value::Object(known)), Value::Object(more)) => {
+            more.into_iter().for_each(|(key, it)| merge(known, &key, it))
+        }
+        (_, piece) => drop(object.insert(key.into(), piece)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn interleaved_tool_calls_and_reasoning_are_assembled() {
+        let deltas = [
+            json!({"role": "assistant", "reasoning": "Le"}),
+            json!({"role": "assistant", "reasoning": "t me", "content": null}),
+            json!({"tool_calls": [{"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": "{"}}]}),
+            json!({"tool_calls": [{"index": 1, "id": "b", "function": {"name": "g", "arguments": "["}}]}),
+            json!({"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "arguments": "}"}}]}),
+            json!({"tool_calls": [{"function": {"arguments": "]"}}]}),
+            json!({"tool_calls": [{"index": 0, "id": "c", "function": {"name": "h"}}]}),
+        ];
+        let mut message = Message::new();
+        deltas.iter().for_each(|delta| append_delta(&mut message, delta.to_string().as_bytes()).unwrap());
+        let calls = json!([
+            {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}},
+            {"id": "b", "function": {"name": "g", "arguments": "[]"}},
+            {"id": "c", "function": {"name": "h"}},
+        ]);
+        assert_eq!(
+            Value::from(message),
+            json!({"role": "assistant", "content": null, "reasoning": "Let me", "tool_calls": calls})
+        );
+    }
+}

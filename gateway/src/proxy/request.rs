@@ -1,0 +1,160 @@
+//! The client's request, and what is spliced into it for a worker. All else goes up byte for byte, in its order.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use super::reading::Visible;
+use crate::config::{GatewayConfig, WorkerKind};
+use crate::error::ApiError;
+use crate::json::{Member, ObjectWriter};
+use crate::limits::MAX_CHOICES;
+use crate::workers::{Profile, Worker};
+
+/// What SDKs and agents ask for when nobody told them a model.
+const OTHER_PROVIDERS: [&str; 7] = ["gpt-", "claude-", "gemini-", "codex-", "o1", "o3", "o4-"];
+const MAX_TOKENS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Route {
+    Chat,
+    Completions,
+}
+
+impl Route {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Chat => "/chat/completions",
+            Self::Completions => "/completions",
+        }
+    }
+}
+
+pub(super) struct Request<'a> {
+    pub route: Route,
+    pub stream: bool,
+    pub wants_usage: bool,
+    /// How many choices the reply should have.
+    pub choices: usize,
+    wants_logprobs: bool,
+    members: Vec<Member<'a>>,
+    /// The session's. A null removes the client's value.
+    overrides: &'a Map<String, Value>,
+}
+
+pub(super) struct Upstream {
+    pub profile: Arc<Profile>,
+    pub without_max_tokens: bool,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(route: Route, members: Vec<Member<'a>>, overrides: &'a Map<String, Value>) -> Result<Self, ApiError> {
+        let mut request =
+            Self { route, stream: false, wants_usage: false, choices: 1, wants_logprobs: false, members, overrides };
+        request.stream = request.field("stream")?.unwrap_or(false);
+        request.wants_usage = request.field::<Value>("stream_options")?.is_some_and(|it| it["include_usage"] == true);
+        request.wants_logprobs = request.raw("logprobs").is_some_and(|asked| asked != b"false");
+        let prompts = match route {
+            Route::Chat => 1,
+            Route::Completions => match request.field("prompt")? {
+                Some(Value::Array(prompts)) if prompts.first().is_some_and(|first| !first.is_number()) => prompts.len(),
+                _ => 1,
+            },
+        };
+        request.choices = request.field("n")?.unwrap_or(1_usize).saturating_mul(prompts);
+        if !(1..=MAX_CHOICES).contains(&request.choices) {
+            return Err(ApiError::invalid(format!("`n` times the number of prompts must be from 1 to {MAX_CHOICES}")));
+        }
+        Ok(request)
+    }
+
+    /// The client's own value, unless it is null.
+    fn raw(&self, name: &str) -> Option<&'a [u8]> {
+        self.members
+            .iter()
+            .rfind(|member| member.key == name)
+            .map(|member| member.value)
+            .filter(|value| value != b"null")
+    }
+
+    fn field<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {
+        let value = match self.overrides.get(name) {
+            Some(value) => serde_json::from_value(value.clone()),
+            None => self.raw(name).map_or(Ok(None), serde_json::from_slice),
+        };
+        value.map_err(|error| ApiError::invalid(format!("`{name}`: {error}")))
+    }
+
+    pub fn has_max_tokens(&self) -> bool {
+        MAX_TOKENS.iter().any(|name| matches!(self.field::<Value>(name), Ok(Some(_))))
+    }
+
+    /// llama.cpp's streams lose ids, and SGLang's chat streams lose the logprob of a token without text.
+    pub fn streams_from(&self, kind: WorkerKind) -> bool {
+        self.stream && kind != WorkerKind::Llamacpp && (kind, self.route) != (WorkerKind::Sglang, Route::Chat)
+    }
+
+    pub fn visible(&self, config: &GatewayConfig, kind: WorkerKind) -> Visible {
+        let usage = self.wants_usage || !self.streams_from(kind);
+        Visible { logprobs: self.wants_logprobs, usage, server_fields: !config.strip_vllm_fields }
+    }
+
+    /// The body for a worker, and the model that it names.
+    pub fn for_worker(
+        &self,
+        config: &GatewayConfig,
+        worker: &Worker,
+        upstream: &Upstream,
+    ) -> (Vec<u8>, Option<String>) {
+        let Upstream { profile, without_max_tokens } = upstream;
+        let mut changes: Vec<(&str, Value)> =
+            self.overrides.iter().map(|(key, it)| (key.as_str(), it.clone())).collect();
+        let mut set = |name, value| {
+            changes.retain(|(other, _)| *other != name);
+            changes.push((name, value));
+        };
+        for (name, synonym) in [(MAX_TOKENS[0], MAX_TOKENS[1]), (MAX_TOKENS[1], MAX_TOKENS[0])] {
+            if *without_max_tokens || (self.overrides.contains_key(synonym) && !self.overrides.contains_key(name)) {
+                set(name, Value::Null);
+            }
+        }
+        let asked: Option<String> = self.field("model").ok().flatten();
+        let is_foreign = |name: &String| {
+            OTHER_PROVIDERS.iter().any(|start| name.starts_with(start)) && !profile.models.contains(name)
+        };
+        let fallback = worker.default_model(profile).filter(|_| asked.as_ref().is_none_or(is_foreign));
+        let model = config.model.as_deref().or(fallback).map(String::from);
+        if let Some(model) = &model {
+            set("model", json!(model));
+        }
+        if profile.kind != WorkerKind::Openai && config.add_logprobs && !self.wants_logprobs {
+            set("logprobs", if self.route == Route::Chat { json!(true) } else { json!(0) });
+        }
+        if matches!(profile.kind, WorkerKind::Vllm | WorkerKind::Sglang) && config.add_return_token_ids {
+            set("return_token_ids", json!(true));
+        }
+        if self.streams_from(profile.kind) {
+            let mut options: Map<_, _> = self.field("stream_options").ok().flatten().unwrap_or_default();
+            options.insert("include_usage".into(), true.into());
+            set("stream_options", options.into());
+        } else if self.stream {
+            set("stream", json!(false));
+            set("stream_options", Value::Null);
+        }
+
+        let mut body = Vec::with_capacity(256 + self.members.iter().map(|member| member.value.len()).sum::<usize>());
+        let mut object = ObjectWriter::new(&mut body);
+        for member in self.members.iter().filter(|member| changes.iter().all(|(name, _)| member.key != *name)) {
+            object.key(&member.key).extend_from_slice(member.value);
+        }
+        for (name, value) in changes {
+            // On the Completions route, a limit that is left out is 16.
+            if !value.is_null() || (name == "max_tokens" && self.route == Route::Completions && *without_max_tokens) {
+                object.key(name).extend_from_slice(value.to_string().as_bytes());
+            }
+        }
+        object.close();
+        (body, model.or(asked))
+    }
+}
