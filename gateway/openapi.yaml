@@ -21,6 +21,14 @@ paths:
         default: &error {$ref: "#/components/responses/Error"}
   /sessions/{session_uid}/v1/completions:
     post: {<<: *inference, summary: OpenAI's Completions}
+  /sessions/{session_uid}/v1/responses:
+    post: {<<: *inference, summary: OpenAI's Responses}
+  /sessions/{session_uid}/v1/responses/input_tokens:
+    post: {<<: *inference, summary: The size of a Responses request's prompt; nothing is recorded}
+  /sessions/{session_uid}/v1/messages:
+    post: {<<: *inference, summary: Anthropic's Messages}
+  /sessions/{session_uid}/v1/messages/count_tokens:
+    post: {<<: *inference, summary: The size of a Messages request's prompt; nothing is recorded}
   /sessions/{session_uid}/v1/models:
     get:
       tags: [inference]

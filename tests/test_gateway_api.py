@@ -24,13 +24,13 @@ def test_rllms_own_client_drives_the_gateway(start_gateway, worker):
     worker_id = client.add_worker(worker.url + "/v1", model_name="fake")
     assert [(it.worker_id, it.url, it.healthy) for it in client.list_workers()] == [(worker_id, worker.url, True)]
     assert client.health() == {"status": "ok"}
-    session = client.create_session("suite/task:0", metadata={"a": 1}, sampling_params={"top_p": 0.5})
-    assert client.get_weight_version() is None
-    client.set_weight_version(4)
+    session = client.create_session("suite/task:0", metadata={"a": 1})
+    assert gateway.get("/admin/weight_version") == {"weight_version": None}
+    gateway.post("/admin/weight_version", weight_version=4)
     OpenAI(base_url=client.get_session_url(session), api_key="none").chat.completions.create(model="m", messages=HELLO)
     client.flush()
     (trace,) = client.get_session_traces(session)
-    assert (trace.completion_token_ids, trace.messages, trace.weight_version) == (ids(), HELLO, 4)
+    assert (trace.completion_token_ids, trace.messages, gateway.traces(session)[0]["weight_version"]) == (ids(), HELLO, 4)
     assert client.get_trace(trace.trace_id) == trace
     assert client.get_session_info(session)["trace_count"] == 1
     assert [(it["session_id"], it["metadata"]) for it in client.list_sessions()] == [(session, {"a": 1})]
@@ -139,7 +139,7 @@ def test_an_agents_key_reaches_inference_only(start_gateway, worker):
     ]
     assert len(managed) > 15
     for method, path in [*managed, ("post", "/sessions/s/v1/load_lora_adapter")]:
-        path = path.replace("{session_uid}", "s")
+        path = path.replace("{session_uid}", "other")
         replies = [gateway.http.request(method, path, headers=bearer(key), content="{}") for key in keys]
         assert [reply.status_code for reply in replies[:3]] == [401, 403, 403], path
         assert replies[3].status_code not in (401, 403) and "no_such_route" not in replies[3].text, path

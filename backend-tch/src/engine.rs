@@ -43,7 +43,7 @@ impl Engine {
         let placement = Placement::choose(&config.local)?;
         let token_budget =
             config.local.micro_batch_tokens.unwrap_or(if placement.device.is_cuda() { 4096 } else { 256 });
-        let sampling = SamplingEngine::new(&source.config, placement, &config.local, token_budget)?;
+        let sampling = SamplingEngine::new(&source, placement, &config.local, token_budget)?;
         let parameters = Parameters::open(source, placement, config, checkpoint)?;
         let mut optimizer = AdamW::new(&parameters.trained, placement)?;
         checkpoint.map_or(Ok(()), |folder| optimizer.restore(folder, placement))?;

@@ -89,4 +89,8 @@ impl Sampler for LocalSampler {
     fn context_length(&self) -> usize {
         self.context_length
     }
+
+    fn takes_grammars(&self) -> bool {
+        true
+    }
 }

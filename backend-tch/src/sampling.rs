@@ -1,6 +1,7 @@
 //! Continuous batching. A step reads: schedule, run the decoder, draw, hand out.
 
 mod draw;
+mod grammar;
 mod prefix_tree;
 mod scheduler;
 
@@ -9,16 +10,19 @@ use rllm_gateway::SampleRequest;
 use rllm_trainer_core::config::LocalConfig;
 use tch::Tensor;
 
+use self::grammar::Grammars;
 pub(crate) use self::scheduler::Receiver;
 use self::scheduler::{Plan, Scheduler, Sequence};
-use crate::model::{Attention, Decoder, ModelConfig, Visibility};
+use crate::model::{Attention, Decoder, Visibility};
 use crate::placement::Placement;
+use crate::training::parameters::ModelSource;
 
 /// Bounds the copy of keys and values that one tile of single tokens gathers.
 const KEYS_PER_TILE: usize = 1 << 15;
 
 pub(crate) struct SamplingEngine {
     scheduler: Scheduler,
+    grammars: Grammars,
     /// Each layer's keys and values, `[slots, kv_heads, head_dim]`. A CPU commits their pages only as they are used.
     cache: Vec<(Tensor, Tensor)>,
     /// The published weights and their version.
@@ -27,7 +31,14 @@ pub(crate) struct SamplingEngine {
 }
 
 impl SamplingEngine {
-    pub fn new(model: &ModelConfig, placement: Placement, config: &LocalConfig, prefill_tokens: usize) -> Result<Self> {
+    pub fn new(
+        source: &ModelSource,
+        placement: Placement,
+        config: &LocalConfig,
+        prefill_tokens: usize,
+    ) -> Result<Self> {
+        let (model, tokenizer) =
+            (&source.config, source.side_files.iter().find(|path| path.ends_with("tokenizer.json")));
         let slot_bytes =
             2 * model.layers * (model.kv_heads * model.head_dim) as usize * placement.kind.elt_size_in_bytes();
         let affordable = (config.kv_cache_gb * (1u64 << 30) as f64) as usize / slot_bytes;
@@ -42,6 +53,7 @@ impl SamplingEngine {
         Ok(Self {
             scheduler: Scheduler::new(slots, config.max_sequences, prefill_tokens),
             cache: cache.context("cannot make room for the KV cache; lower `local.kv_cache_gb`")?,
+            grammars: Grammars::new(tokenizer.cloned(), model.vocabulary as usize),
             served: None,
             context_length: model.context.min(slots),
         })
@@ -59,9 +71,10 @@ impl SamplingEngine {
         Ok(())
     }
 
-    pub fn add(&mut self, request: SampleRequest, receiver: Receiver) {
-        match self.check(&request) {
-            Ok(()) => self.scheduler.add(Sequence::new(request, receiver)),
+    pub fn add(&mut self, mut request: SampleRequest, receiver: Receiver) {
+        let compile = |grammar| self.grammars.compile(grammar, &request.stop_tokens);
+        match request.grammar.take().map(compile).transpose().and_then(|it| self.check(&request).map(|()| it)) {
+            Ok(constraint) => self.scheduler.add(Sequence::new(request, constraint, receiver)),
             Err(error) => drop(receiver.send(Err(error))),
         }
     }
@@ -97,11 +110,30 @@ impl SamplingEngine {
         rows.sort_unstable();
         rows.dedup();
         let logits = decoder.logits(&hidden.f_index_select(0, &decoder.placement.indices(rows.iter().copied())?)?)?;
-        let draws = plan.ready.iter().zip(wanted).map(|(ready, row)| {
-            self.scheduler.sequence(ready.sequence).next_draw(rows.partition_point(|other| *other < row))
-        });
-        let tokens = draw::draw(&logits, &draws.collect::<Vec<_>>(), decoder.placement)?;
-        self.scheduler.deliver(plan.ready.iter().map(|ready| ready.sequence).zip(tokens), *version);
+        let (mut draws, mut drawing, mut masked) = (Vec::new(), Vec::new(), Vec::new());
+        for (ready, row) in plan.ready.iter().zip(wanted) {
+            let (sequence, mut row) =
+                (self.scheduler.sequence(ready.sequence), rows.partition_point(|other| *other < row));
+            match sequence.constraint.as_mut().map(|it| it.bias(decoder.config.vocabulary as usize)).transpose() {
+                Ok(None) => {}
+                Ok(Some(bias)) => {
+                    masked.push(
+                        logits
+                            .f_narrow(0, row as i64, 1)?
+                            .f_add(&Tensor::f_from_slice(&bias)?.f_to(logits.device())?)?,
+                    );
+                    row = rows.len() + masked.len() - 1;
+                }
+                Err(error) => {
+                    sequence.fail(error.context("the grammar could not be followed"));
+                    continue;
+                }
+            }
+            draws.push(sequence.next_draw(row));
+            drawing.push(ready.sequence);
+        }
+        let logits = if masked.is_empty() { logits } else { Tensor::f_cat(&[logits, Tensor::f_cat(&masked, 0)?], 0)? };
+        self.scheduler.deliver(drawing.into_iter().zip(draw::draw(&logits, &draws, decoder.placement)?), *version);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use tokio::sync::Semaphore;
 
 use crate::access::Access;
+use crate::chat::ChatTokenizer;
 use crate::config::GatewayConfig;
 use crate::generate::Policy;
 use crate::limits::MAX_BODY_BYTES_IN_FLIGHT;
@@ -20,6 +21,8 @@ pub(crate) struct App {
     pub store: Arc<Store>,
     pub sessions: Sessions,
     pub workers: Workers,
+    /// Set if the gateway renders prompts for its workers.
+    pub tokenizer: Option<Arc<ChatTokenizer>>,
     pub metrics: Metrics,
     pub policy: RwLock<Option<Arc<Policy>>>,
     pub weight_version: RwLock<Option<i64>>,
@@ -30,7 +33,11 @@ pub(crate) struct App {
 }
 
 impl App {
-    pub fn open(config: GatewayConfig) -> anyhow::Result<Arc<Self>> {
+    pub async fn open(config: GatewayConfig) -> anyhow::Result<Arc<Self>> {
+        let tokenizer = match config.tokenizer_name()? {
+            Some(name) => Some(Arc::new(ChatTokenizer::load(name).await?)),
+            None => None,
+        };
         let workers = Workers::new(config.worker_timeout())?;
         config.workers.iter().try_for_each(|worker| workers.add(worker.clone()).map(drop))?;
         let store = Store::open(config.database())?;
@@ -43,6 +50,7 @@ impl App {
             body_bytes: Arc::new(Semaphore::new(MAX_BODY_BYTES_IN_FLIGHT)),
             tokenizer_slots: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))),
             metrics: Metrics::default(),
+            tokenizer,
             workers,
             store,
             config,

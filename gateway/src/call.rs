@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::app::App;
+use crate::chat::history::History;
 use crate::error::ApiError;
 use crate::session::Session;
 use crate::store::{Head, NewTrace, StoreError};
@@ -24,7 +25,10 @@ pub(crate) struct Choice {
     pub logprobs: Vec<f64>,
     pub message: Map<String, Value>,
     pub finish_reason: Option<String>,
+    pub matched_stop: Option<String>,
     pub routing_matrices: Option<Value>,
+    /// Of the conversation with this reply, where the gateway rendered it.
+    pub history: Option<History>,
     pub untrainable: Option<String>,
 }
 
@@ -49,8 +53,8 @@ pub(crate) struct Record {
     pub logprob_kind: Option<LogprobKind>,
     /// As the worker counted them. Used where there are no ids to count.
     pub usage: Option<TokenCounts>,
-    /// Set for a worker that never gives ids, where a warning for each call would tell nothing.
-    pub is_without_ids: bool,
+    /// Set where a warning for each call would tell nothing, as with a worker that never gives ids.
+    pub is_knowingly_untrainable: bool,
     pub metadata: Map<String, Value>,
     /// The conversation, where it is not the request's own `messages`.
     pub messages: Bytes,
@@ -144,7 +148,7 @@ impl Call {
             metrics.prompt_tokens.inc_by(head.token_counts.prompt as u64);
             metrics.completion_tokens.inc_by(head.token_counts.completion as u64);
             if let Some(reason) = head.metadata.get("untrainable")
-                && (metrics.untrainable.inc() == 0 || !self.record.is_without_ids)
+                && (metrics.untrainable.inc() == 0 || !self.record.is_knowingly_untrainable)
             {
                 tracing::warn!("trace {trace_id} in session {session:?} cannot be trained on: {reason}");
             }
@@ -180,6 +184,7 @@ impl Call {
             trace_id: self.trace_id(index),
             status,
             head,
+            history: choice.history,
             request: self.request.clone(),
             messages: record.messages.clone(),
             prompt_ids: choice.prompt_ids,

@@ -2,15 +2,19 @@
 
 pub(crate) mod conversation;
 mod detokenize;
+mod format;
+pub(crate) mod history;
 mod python_json;
 mod template;
 mod vocabulary;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use self::conversation::Conversation;
+use self::conversation::{Conversation, Message, Role};
 pub(crate) use self::detokenize::Detokenizer;
+use self::format::Format;
+pub(crate) use self::format::{CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, ToolFormat};
 use self::template::Template;
 pub(crate) use self::vocabulary::Vocabulary;
 use crate::error::ApiError;
@@ -21,7 +25,19 @@ use crate::files::text;
 pub struct ChatTokenizer {
     pub(crate) vocabulary: Vocabulary,
     pub(crate) stop_tokens: Vec<u32>,
+    /// What the model's files say, for a worker that does not.
+    pub(crate) context_length: Option<usize>,
+    /// Tells ids that another tokenizer or template made from ours.
+    pub(crate) fingerprint: u64,
     template: Template,
+    format: Format,
+}
+
+/// What a template writes between the end of an assistant's words and the start of its next turn.
+pub(crate) struct Bridge {
+    pub text: String,
+    /// Whether the template would still show that assistant turn's thinking.
+    pub keeps_thinking: bool,
 }
 
 impl ChatTokenizer {
@@ -29,37 +45,69 @@ impl ChatTokenizer {
     pub async fn load(model: &str) -> Result<Self> {
         let files = ModelFiles::new(model)?;
         let tokenizer = files.require("tokenizer.json").await?;
-        let mut settings = files.json("tokenizer_config.json").await?;
+        let mut settings: Map<_, _> =
+            files.json("tokenizer_config.json").await?.as_object().cloned().unwrap_or_default();
         if let Some(path) = files.find("chat_template.jinja").await? {
             let source = text::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            settings = Value::from_iter(object_entries(settings).chain([("chat_template".into(), source.into())]));
+            settings.insert("chat_template".into(), source.into());
         }
         let model_settings = [files.json("generation_config.json").await?, files.json("config.json").await?];
-        let load = move || Self::new(Vocabulary::parse(&std::fs::read(tokenizer)?)?, &settings, &model_settings);
+        let load = move || Self::new(&std::fs::read(tokenizer)?, &settings.into(), &model_settings);
         tokio::task::spawn_blocking(load).await?.with_context(|| format!("cannot load the tokenizer of `{model}`"))
     }
 
-    fn new(vocabulary: Vocabulary, settings: &Value, model_settings: &[Value]) -> Result<Self> {
-        let template = Template::new(settings)?;
+    fn new(tokenizer: &[u8], settings: &Value, model_settings: &[Value]) -> Result<Self> {
+        use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+        let (vocabulary, template) = (Vocabulary::parse(tokenizer)?, Template::new(settings)?);
         let listed = model_settings.iter().map(|settings| &settings["eos_token_id"]);
         let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         let mut stop_tokens: Vec<u32> = listed.filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect();
         stop_tokens.extend(template.special_token("eos_token").and_then(|token| vocabulary.id(token)));
+        let format = Format::probe(&template);
+        // A base model's files name only the end of a document.
+        stop_tokens.extend(vocabulary.leading_special(&format.turn_end));
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
-        Ok(Self { vocabulary, stop_tokens, template })
+        let context_length = model_settings.iter().find_map(|settings| settings["max_position_embeddings"].as_u64());
+        Ok(Self {
+            fingerprint: xxh3_64_with_seed(settings["chat_template"].to_string().as_bytes(), xxh3_64(tokenizer)),
+            context_length: context_length.map(|length| length as usize),
+            vocabulary,
+            stop_tokens,
+            template,
+            format,
+        })
     }
 
-    /// The prompt that asks for the conversation's next assistant turn.
+    pub(crate) fn tool_format(&self) -> ToolFormat {
+        self.format.tools
+    }
+
+    /// The prompt that asks for the conversation's next assistant turn, as text for [`Vocabulary::encode`].
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<String, ApiError> {
-        let messages: Vec<Value> = conversation.messages.iter().map(conversation::Message::to_template).collect();
-        self.template.render(&messages, &[], &conversation.template_variables)
+        self.render_messages(conversation.messages.clone(), conversation)
     }
-}
 
-fn object_entries(value: Value) -> impl Iterator<Item = (String, Value)> {
-    match value {
-        Value::Object(entries) => entries.into_iter(),
-        _ => serde_json::Map::new().into_iter(),
+    fn render_messages(&self, messages: Vec<Message>, conversation: &Conversation) -> Result<String, ApiError> {
+        let (messages, tools) = self.format.adapt(messages, &conversation.tools);
+        let as_text = |values: Vec<Value>| Vec::from_iter(values.into_iter().map(|it| self.vocabulary.defuse(it)));
+        self.template.render(&as_text(messages), &as_text(tools), &conversation.template_variables)
+    }
+
+    /// What `prompt`, the conversation's full render, has after the words of the assistant message at `index`.
+    /// The error says why that cannot be told exactly.
+    pub(crate) fn bridge(&self, conversation: &Conversation, index: usize, prompt: &str) -> Result<Bridge, String> {
+        if !self.format.is_append_only {
+            return Err("the template rewrites earlier turns as the conversation grows".into());
+        }
+        let [words, thinking] = format::markers();
+        let mut messages = conversation.messages.clone();
+        messages[index] = Message { reasoning: thinking.clone(), ..Message::new(Role::Assistant, words.clone()) };
+        let marked = self.render_messages(messages, conversation).map_err(|error| error.message)?;
+        let text = marked.rsplit_once(&words).map(|(_, after)| after.trim_start());
+        match text.filter(|text| prompt.ends_with(text) && self.vocabulary.leading_special(text).is_some()) {
+            Some(text) => Ok(Bridge { text: text.into(), keeps_thinking: marked.contains(&thinking) }),
+            None => Err("the template does not end this turn with a token of its own, whatever the turn holds".into()),
+        }
     }
 }

@@ -28,6 +28,14 @@ pub struct GatewayConfig {
     pub workers: Vec<WorkerConfig>,
     /// Replaces the model that clients ask for.
     pub model: Option<String>,
+    /// A hub name or a folder. With it the gateway renders prompts itself, and sends workers ids.
+    pub tokenizer: Option<String>,
+    /// rLLM's way to set `tokenizer` to `model`.
+    pub cumulative_token_mode: bool,
+    /// With `tokenizer`: see [`Policy::token_continuation`](crate::Policy::token_continuation).
+    pub token_continuation: bool,
+    /// With `tokenizer`: see [`Policy::keep_thinking`](crate::Policy::keep_thinking).
+    pub keep_thinking: bool,
     /// Reaches inference only.
     pub api_key: Option<String>,
     /// Reaches everything.
@@ -69,6 +77,10 @@ impl Default for GatewayConfig {
             store: StoreKind::Sqlite,
             workers: Vec::new(),
             model: None,
+            tokenizer: None,
+            cumulative_token_mode: false,
+            token_continuation: true,
+            keep_thinking: true,
             api_key: None,
             admin_key: None,
             allow_unauthenticated: false,
@@ -189,6 +201,15 @@ impl GatewayConfig {
         ensure!(keys.into_iter().flatten().all(|key| is_usable_key(key)), "a key may not be empty or hold white space");
         ensure!(self.api_key.is_none() || self.api_key != self.admin_key, "the API key and the admin key must differ");
         Ok(())
+    }
+
+    pub(crate) fn tokenizer_name(&self) -> Result<Option<&str>> {
+        let name = self.tokenizer.as_deref().or(self.model.as_deref().filter(|_| self.cumulative_token_mode));
+        ensure!(name.is_some() || !self.cumulative_token_mode, "cumulative token mode needs --model or --tokenizer");
+        ensure!(name.is_some() || self.keep_thinking, "`keep_thinking` needs --tokenizer");
+        let asks_for_token_data = self.add_logprobs && self.add_return_token_ids;
+        ensure!(name.is_none() || asks_for_token_data, "--tokenizer needs `add_logprobs` and `add_return_token_ids`");
+        Ok(name)
     }
 
     /// `None` for a store in memory.

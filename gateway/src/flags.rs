@@ -45,6 +45,12 @@ pub(crate) struct Serve {
     /// Replaces the model that clients ask for
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
+    /// Render prompts with this model's chat template, send workers ids, and continue each session's exact tokens
+    #[arg(long, value_name = "NAME|DIR")]
+    tokenizer: Option<String>,
+    /// The same as --tokenizer with the name in --model
+    #[arg(long)]
+    cumulative_token_mode: bool,
     /// A key for agents, which reaches inference only
     #[arg(long, env = "RLLM_GATEWAY_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
@@ -93,6 +99,8 @@ impl Serve {
         config.log_level = self.log_level.unwrap_or(config.log_level);
         config.db_path = self.db_path.or(config.db_path);
         config.model = self.model.or(config.model);
+        config.tokenizer = self.tokenizer.or(config.tokenizer);
+        config.cumulative_token_mode |= self.cumulative_token_mode;
         config.api_key = self.api_key.or(config.api_key);
         config.admin_key = self.admin_key.or(config.admin_key);
         config.retention_days = self.retention_days.or(config.retention_days);

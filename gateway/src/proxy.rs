@@ -13,9 +13,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub(crate) use self::passthrough::pass_through;
+pub(crate) use self::message::append_delta;
+pub(crate) use self::passthrough::{count_tokens, pass_through};
 pub(crate) use self::reading::Reading;
-use self::relay::Relay;
+pub(crate) use self::relay::Relay;
 pub(crate) use self::request::Route;
 use self::request::{Request, Upstream};
 use crate::call::Call;

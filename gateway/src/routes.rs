@@ -1,6 +1,7 @@
 //! Sends each request to its handler, once its caller is allowed there.
 
 mod admin;
+mod answer;
 mod body;
 mod inference;
 mod listing;

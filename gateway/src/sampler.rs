@@ -16,7 +16,17 @@ pub trait Sampler: Send + Sync {
     fn logprob_kind(&self) -> LogprobKind {
         LogprobKind::Tempered
     }
+
+    /// Whether it honours [`SampleRequest::grammar`]. If not, calls that need one are refused.
+    fn takes_grammars(&self) -> bool {
+        false
+    }
 }
+
+/// A sampler's error for a request that can never work, which the client gets as a 400.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
 
 /// One sequence to sample. The gateway has checked every value.
 #[derive(Debug, Clone, PartialEq)]
@@ -36,12 +46,23 @@ pub struct SampleRequest {
     pub seed: u64,
     /// Ids that end the reply. The one that was sampled is its last token.
     pub stop_tokens: Vec<u32>,
+    /// What the reply's text must match, in llguidance's Lark syntax.
+    pub grammar: Option<String>,
 }
 
 impl SampleRequest {
     /// Plain sampling at temperature 1.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
-        Self { prompt, max_tokens, temperature: 1.0, top_p: 1.0, top_k: None, seed: 0, stop_tokens: Vec::new() }
+        Self {
+            prompt,
+            max_tokens,
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: None,
+            seed: 0,
+            stop_tokens: Vec::new(),
+            grammar: None,
+        }
     }
 }
 

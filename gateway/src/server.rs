@@ -48,7 +48,7 @@ impl Gateway {
         );
         let listener = listen(address).with_context(cannot_listen)?;
         let address = listener.local_addr()?;
-        let app = App::open(config)?;
+        let app = App::open(config).await?;
         let stop = CancellationToken::new();
         let server = tokio::spawn(serve(listener, Arc::clone(&app), stop.clone()));
         Ok(Self { address, app, stop: stop.drop_guard(), server })

@@ -9,6 +9,15 @@ pub(crate) fn push_data(events: &mut Vec<u8>, data: &Value) {
     events.extend_from_slice(format!("data: {data}\n\n").as_bytes());
 }
 
+/// An event that has its kind both as its name and as the `type` in its data.
+pub(crate) fn push_typed(events: &mut Vec<u8>, kind: &str, mut data: Value) {
+    if let Value::Object(fields) = &mut data {
+        fields.shift_insert(0, "type".into(), kind.into());
+    }
+    events.extend_from_slice(format!("event: {kind}\n").as_bytes());
+    push_data(events, &data);
+}
+
 /// Ends the event of JSON that was begun at `start` with `data: `, or takes it back if it is empty or not to be kept.
 pub(crate) fn end_data(events: &mut Vec<u8>, start: usize, keep: bool) {
     if !keep || events.len() == start + DATA.len() {

@@ -62,6 +62,11 @@ impl Trace {
         self.metadata.get("untrainable")?.as_str()
     }
 
+    /// Whether a grammar limited what could be sampled. Its ids are exact, but its logprobs are not the model's own.
+    pub fn is_constrained(&self) -> bool {
+        self.metadata.contains_key("constrained")
+    }
+
     /// The code of the error that a failed call ended with, such as `context_length_exceeded`.
     pub fn error_code(&self) -> Option<&str> {
         self.metadata.get("error")?.get("code")?.as_str()

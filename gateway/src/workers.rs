@@ -1,6 +1,7 @@
 //! The inference servers behind the gateway, and which of them gets a call.
 
 mod health;
+mod sampler;
 mod transport;
 mod worker;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 use http::StatusCode;
 use parking_lot::Mutex;
 
+pub(crate) use self::sampler::policy;
 pub(crate) use self::transport::Incoming;
 pub(crate) use self::worker::{Profile, Worker};
 use crate::config::WorkerConfig;

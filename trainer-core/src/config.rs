@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 pub use self::layers::ConfigBuilder;
 use crate::backend::Adam;
@@ -131,6 +132,12 @@ section! {
         val_top_p: Option<f64> = None,
         /// Rollouts for each validation task.
         val_samples: usize = 1,
+        /// Variables for the chat template, such as `enable_thinking`. If any is set, they replace the agent's.
+        chat_template_kwargs: Map<String, Value> = Map::new(),
+        /// A call that extends an earlier one starts with that call's exact ids.
+        token_continuation: bool = true,
+        /// Continue also where the template would drop earlier thinking.
+        keep_thinking: bool = true,
     }
 }
 

@@ -147,7 +147,7 @@ pub struct Step {
     /// Whether it is its trajectory's last.
     #[serde(deserialize_with = "null_as_default")]
     pub done: bool,
-    /// Holds `finish_reason`, and whatever the agent put there.
+    /// Holds `finish_reason`, the trace's metadata, and whatever the agent put there.
     #[serde(deserialize_with = "null_as_default")]
     pub metadata: Map<String, Value>,
     /// The ids that the model saw. Token data comes from the gateway, never from an agent.
@@ -156,7 +156,7 @@ pub struct Step {
     /// The ids that it sampled.
     #[serde(skip_deserializing)]
     pub response_ids: Vec<u32>,
-    /// Their log-probabilities.
+    /// Their log-probabilities. A reply that was sampled under a grammar has none, and gets no loss.
     #[serde(skip_deserializing)]
     pub logprobs: Vec<f32>,
     /// Given, for `algorithm.credit: precomputed`; otherwise set by the trainer.

@@ -47,6 +47,9 @@ impl Metrics {
         self.set("episodes/truncated", scored().copied().filter(is_cut).count());
         self.set("calls/total", steps().count());
         self.set("tokens/sampled", steps().map(|step| step.response_ids.len()).sum::<usize>());
+        let constrained = steps().filter(|step| step.logprobs.is_empty());
+        self.set("tokens/constrained", constrained.map(|step| step.response_ids.len()).sum::<usize>());
+        self.set("calls/branched", steps().filter(|step| step.metadata.contains_key("branch")).count());
         self.set("response_length/mean", mean(steps().map(|step| step.response_ids.len() as f64)));
         self.add_named_means("", episodes);
     }

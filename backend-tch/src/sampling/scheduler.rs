@@ -9,6 +9,7 @@ use rand::{RngExt, SeedableRng};
 use rllm_gateway::{Finish, SampleRequest, SampledToken};
 
 use super::draw::{Draw, Settings};
+use super::grammar::Constraint;
 use super::prefix_tree::{PrefixTree, Slot};
 
 /// Where a sequence's tokens go. Dropping the other end cancels it.
@@ -22,6 +23,7 @@ pub(super) struct Sequence {
     tokens_left: usize,
     stop_tokens: Vec<u32>,
     settings: Settings,
+    pub constraint: Option<Constraint>,
     random: ChaCha8Rng,
     receiver: Receiver,
 }
@@ -54,7 +56,7 @@ pub(super) struct Scheduler {
 }
 
 impl Sequence {
-    pub fn new(request: SampleRequest, receiver: Receiver) -> Self {
+    pub fn new(request: SampleRequest, constraint: Option<Constraint>, receiver: Receiver) -> Self {
         Self {
             settings: Settings { temperature: request.temperature, top_p: request.top_p, top_k: request.top_k },
             random: ChaCha8Rng::seed_from_u64(request.seed),
@@ -62,6 +64,7 @@ impl Sequence {
             slots: Vec::new(),
             tokens_left: request.max_tokens,
             stop_tokens: request.stop_tokens,
+            constraint,
             receiver,
         }
     }
@@ -69,6 +72,11 @@ impl Sequence {
     /// Each sequence has its own random numbers, so its reply does not depend on what it is batched with.
     pub fn next_draw(&mut self, row: usize) -> Draw {
         Draw { row, settings: self.settings, uniform: self.random.random() }
+    }
+
+    pub fn fail(&mut self, error: anyhow::Error) {
+        self.tokens_left = 0;
+        let _ = self.receiver.send(Err(error));
     }
 
     fn next_key(&self) -> Option<super::prefix_tree::Key> {
@@ -154,6 +162,7 @@ impl Scheduler {
             let sequence = &mut self.sequences[index];
             let is_stop = sequence.stop_tokens.contains(&id);
             sequence.tokens.push(id);
+            sequence.constraint.iter_mut().for_each(|constraint| constraint.advance(id));
             sequence.tokens_left = if is_stop { 0 } else { sequence.tokens_left - 1 };
             let finish = (sequence.tokens_left == 0).then_some(if is_stop { Finish::Stop } else { Finish::Length });
             let _ = sequence.receiver.send(Ok(SampledToken::new(id, logprob.into(), Some(version), finish)));
@@ -177,7 +186,7 @@ mod tests {
     fn simulate(scheduler: &mut Scheduler, cache: &mut [u64], prompts: &[Vec<u32>]) -> (Vec<Vec<u32>>, usize) {
         let start = |prompt: &Vec<u32>| {
             let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
-            scheduler.add(Sequence::new(SampleRequest::new(prompt.clone(), 6), sender));
+            scheduler.add(Sequence::new(SampleRequest::new(prompt.clone(), 6), None, sender));
             receiver
         };
         let receivers: Vec<_> = prompts.iter().map(start).collect();

@@ -30,6 +30,12 @@ pub(super) fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String
     Ok(text)
 }
 
+pub(super) fn dumps(value: &Value) -> String {
+    let mut text = String::new();
+    Style::default().write(&mut text, value, 0);
+    text
+}
+
 impl Style {
     fn write(&self, text: &mut String, value: &Value, depth: usize) {
         match value {

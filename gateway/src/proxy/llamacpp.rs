@@ -1,7 +1,7 @@
-//! llama.cpp's server, whose token data is whole in one place only: the `tokens` of a reply that was not streamed.
+//! llama.cpp's server, whose ids are whole in one place only: the `tokens` of a `/completion` that was not streamed.
 //!
-//! It returns no prompt ids, and no logprob for a token that ends inside a character or belongs to a stop string.
-//! This module asks it for both, and gives the reply the shape of vLLM's.
+//! Its OpenAI routes give no prompt ids, and leave out tokens that end inside a character or belong to a stop string.
+//! This module asks it for what is missing, and gives the reply the shape of vLLM's.
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -72,25 +72,53 @@ async fn one_choice(
     index: usize,
     prompt: &[u32],
 ) -> Result<Value, ApiError> {
-    if let Some(seed) = request.get("seed").and_then(Value::as_u64) {
-        request["seed"] = seed.wrapping_add(index as u64).into();
-    }
-    request.extend([("verbose".into(), true.into()), ("return_tokens".into(), true.into())]);
-    let wants_logprobs = request.get("logprobs").is_some_and(|asked| asked != false);
-    let mut reply = worker.post_for_json(&(worker.api_url() + route.path()), Value::from(request).to_string()).await?;
-    let native = reply.as_object_mut().and_then(|reply| reply.shift_remove("__verbose")).unwrap_or_default();
+    let seed = request.get("seed").and_then(Value::as_u64).unwrap_or_else(|| uuid::Uuid::new_v4().as_u64_pair().1);
+    request.insert("seed".into(), (seed.wrapping_add(index as u64) % i32::MAX as u64).into());
+    let mut reply = worker.post_for_json(&(worker.api_url() + route.path()), json!(request).to_string()).await?;
+    let counted = reply["usage"]["completion_tokens"].as_u64().unwrap_or(0) as usize;
     let Some(choice) = reply.pointer_mut("/choices/0").and_then(Value::as_object_mut) else {
         return Err(ApiError::upstream(format!("worker {}'s reply has no choices", worker.id)));
     };
     let listed = choice.get("logprobs").map_or(&Value::Null, |logprobs| &logprobs["content"]);
-    let listed_ids = || ids(&listed.as_array().into_iter().flatten().map(|entry| entry["id"].clone()).collect());
-    let tokens = if native["tokens"].is_array() { ids(&native["tokens"]) } else { listed_ids() };
-    if wants_logprobs && !prompt.is_empty() {
-        let entries = whole_logprobs(worker, prompt, &tokens, listed).await?;
+    let mut tokens = ids(&entries(listed).iter().map(|entry| entry["id"].clone()).collect());
+    if tokens.len() < counted
+        && !prompt.is_empty()
+        && request.get("logprobs").is_some_and(|asked| asked != false)
+        && let Some(all) = replay(worker, request, prompt, counted, listed).await
+    {
+        let entries = whole_logprobs(worker, prompt, &all, listed).await?;
         choice.insert("logprobs".into(), json!({"content": entries}));
+        tokens = all;
     }
     choice.extend([("index".into(), index.into()), ("token_ids".into(), tokens.into())]);
     Ok(reply)
+}
+
+/// Samples the reply again on `/completion`, with the same seed. `None` unless it comes out the same.
+async fn replay(
+    worker: &Worker,
+    mut request: Map<String, Value>,
+    prompt: &[u32],
+    count: usize,
+    listed: &Value,
+) -> Option<Vec<u32>> {
+    request.retain(|key, _| {
+        !["messages", "tools", "logprobs", "max_tokens", "max_completion_tokens"].contains(&key.as_str())
+    });
+    let mut request = Value::from(request);
+    if request["stop"].is_string() {
+        request["stop"] = json!([request["stop"]]);
+    }
+    (request["prompt"], request["n_predict"]) = (prompt.into(), count.into());
+    (request["n_probs"], request["return_tokens"]) = (1.into(), true.into());
+    let reply = worker.post_for_json(&(worker.root_url() + "/completion"), request.to_string()).await.ok()?;
+    let identities = |list| Vec::from_iter(entries(list).iter().map(|entry| (&entry["id"], &entry["bytes"])));
+    let tokens = ids(&reply["tokens"]);
+    (tokens.len() == count && identities(&reply["completion_probabilities"]) == identities(listed)).then_some(tokens)
+}
+
+fn entries(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub(crate) fn ids(list: &Value) -> Vec<u32> {
@@ -104,15 +132,14 @@ pub(crate) async fn whole_logprobs(
     tokens: &[u32],
     listed: &Value,
 ) -> Result<Vec<Value>, ApiError> {
-    let listed = listed.as_array().map_or(&[][..], Vec::as_slice);
-    let mut entries = Vec::with_capacity(tokens.len());
-    for (position, entry) in align(tokens, listed).into_iter().enumerate() {
-        entries.push(match entry {
+    let mut whole = Vec::with_capacity(tokens.len());
+    for (position, entry) in align(tokens, entries(listed)).into_iter().enumerate() {
+        whole.push(match entry {
             Some(entry) => entry.clone(),
             None => look_up(worker, &[prompt, &tokens[..position]].concat(), tokens[position]).await?,
         });
     }
-    Ok(entries)
+    Ok(whole)
 }
 
 /// The entries are those of some of the tokens, in order. A token keeps its entry only if no other could own it.
@@ -135,8 +162,8 @@ async fn look_up(worker: &Worker, context: &[u32], token: u32) -> Result<Value, 
         // The grammar makes it sample a whole character, without which it lists nothing.
         let request = json!({"prompt": context, "n_predict": 1, "n_probs": width, "grammar": r#"root ::= "a""#});
         let reply = worker.post_for_json(&(worker.root_url() + "/completion"), request.to_string()).await?;
-        let likeliest = reply["completion_probabilities"][0]["top_logprobs"].as_array().into_iter().flatten();
-        if let Some(Value::Object(mut entry)) = likeliest.into_iter().find(|entry| entry["id"] == token).cloned() {
+        let likeliest = entries(&reply["completion_probabilities"][0]["top_logprobs"]);
+        if let Some(Value::Object(mut entry)) = likeliest.iter().find(|entry| entry["id"] == token).cloned() {
             entry.insert("top_logprobs".into(), json!([]));
             return Ok(entry.into());
         }

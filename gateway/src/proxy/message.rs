@@ -38,7 +38,7 @@ pub(super) fn append_text(message: &mut Message, text: &[u8]) {
     merge(message, "content", lossy(text));
 }
 
-pub(super) fn append_delta(message: &mut Message, delta: &[u8]) -> Result<(), JsonError> {
+pub(crate) fn append_delta(message: &mut Message, delta: &[u8]) -> Result<(), JsonError> {
     if message.is_empty() {
         message.extend([("role".into(), "assistant".into()), ("content".into(), Value::Null)]);
     }

@@ -1,16 +1,17 @@
-//! Hands any other `/v1` request to a worker, and its reply back, without recording either.
+//! Requests to a worker that are not recorded.
 
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
+use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::workers::{Affinity, Failover};
 
-/// `path` is what follows `/v1/`.
+/// Hands a request to a worker, and its reply back. `path` is what follows `/v1/`.
 pub(crate) async fn pass_through(
     app: &App,
     affinity: &Affinity,
@@ -35,4 +36,21 @@ pub(crate) async fn pass_through(
     let mut response = Response::new(Body::from_stream(chunks));
     response.headers_mut().extend(content_type.map(|kind| (CONTENT_TYPE, kind)));
     Ok(response)
+}
+
+/// The size of a Chat Completions request's prompt. Asking for one token is the way that every server has.
+pub(crate) async fn count_tokens(app: &App, affinity: &Affinity, chat: &Value) -> Result<usize, ApiError> {
+    let mut failover = Failover::default();
+    loop {
+        let worker = failover.next(app, affinity)?;
+        let (profile, asked) = (worker.profile().await, chat["model"].as_str());
+        let model = app.config.model.as_deref().or(worker.replacement_model(&profile, asked)).or(asked);
+        let mut request = json!({"model": model, "messages": chat["messages"], "max_tokens": 1});
+        chat.get("tools").into_iter().for_each(|tools| request["tools"] = tools.clone());
+        match worker.post_for_json(&(worker.api_url() + super::Route::Chat.path()), request.to_string()).await {
+            Ok(reply) if let Some(tokens) = reply["usage"]["prompt_tokens"].as_u64() => return Ok(tokens as usize),
+            Ok(_) => failover.failed(ApiError::upstream(format!("worker {} reports no usage", worker.id))),
+            Err(error) => failover.failed(error),
+        }
+    }
 }

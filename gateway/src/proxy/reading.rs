@@ -92,7 +92,7 @@ impl Reading {
                 if is_last { std::mem::take(&mut self.shared_prompt) } else { self.shared_prompt.clone() };
         }
         record.usage = Some(self.usage.counts(count));
-        record.is_without_ids = self.kind == WorkerKind::Openai;
+        record.is_knowingly_untrainable = self.kind == WorkerKind::Openai;
         check::mark_untrainable(record, self.usage, self.has_bad_ids);
     }
 

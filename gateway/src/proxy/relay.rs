@@ -12,7 +12,7 @@ use crate::reply::{EventSource, Reply};
 use crate::sse::{self, Event};
 use crate::workers::{Incoming, Lease, Worker};
 
-pub(super) struct Relay {
+pub(crate) struct Relay {
     pub lease: Option<Lease>,
     worker: Arc<Worker>,
     incoming: Incoming,
@@ -80,6 +80,13 @@ impl Relay {
         None
     }
 
+    /// Completes the record once the stream has ended, frees the worker, and returns the events that were held back.
+    pub fn end(self, record: &mut Record) -> Vec<u8> {
+        self.incoming.finish();
+        self.reading.finish(record);
+        self.held
+    }
+
     fn error(&self, what: &str) -> ApiError {
         ApiError::upstream(format!("worker {}'s {what}", self.worker.id))
     }
@@ -105,10 +112,7 @@ impl EventSource for Relayed {
             Err(error) => return Err(self.call.fail(error).await),
         };
         let Some(relay) = self.relay.take_if(|_| events.is_empty()) else { return Ok(Some(events)) };
-        let Relay { incoming, reading, mut held, lease, .. } = *relay;
-        drop(lease);
-        incoming.finish();
-        reading.finish(&mut self.call.record);
+        let mut held = relay.end(&mut self.call.record);
         self.call.complete().await?;
         held.extend_from_slice(sse::DONE);
         Ok(Some(held.into()))

@@ -12,8 +12,6 @@ use crate::json::{Member, ObjectWriter};
 use crate::limits::MAX_CHOICES;
 use crate::workers::{Profile, Worker};
 
-/// What SDKs and agents ask for when nobody told them a model.
-const OTHER_PROVIDERS: [&str; 7] = ["gpt-", "claude-", "gemini-", "codex-", "o1", "o3", "o4-"];
 const MAX_TOKENS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,11 +118,7 @@ impl<'a> Request<'a> {
             }
         }
         let asked: Option<String> = self.field("model").ok().flatten();
-        let is_foreign = |name: &String| {
-            OTHER_PROVIDERS.iter().any(|start| name.starts_with(start)) && !profile.models.contains(name)
-        };
-        let fallback = worker.default_model(profile).filter(|_| asked.as_ref().is_none_or(is_foreign));
-        let model = config.model.as_deref().or(fallback).map(String::from);
+        let model = config.model.as_deref().or(worker.replacement_model(profile, asked.as_deref())).map(String::from);
         if let Some(model) = &model {
             set("model", json!(model));
         }

@@ -4,6 +4,7 @@ use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
 
 use super::Result;
+use crate::dialect::Dialect;
 use crate::error::ApiError;
 use crate::limits::MAX_ID_BYTES;
 
@@ -41,9 +42,20 @@ pub(crate) struct Target {
 pub(crate) enum Endpoint {
     Chat,
     Completions,
+    Translated(Dialect),
+    CountTokens(Dialect),
     /// This and the next hold what follows `/v1/`.
     Models(String),
     Other(String),
+}
+
+impl Endpoint {
+    pub fn dialect(&self) -> Dialect {
+        match self {
+            Self::Translated(dialect) | Self::CountTokens(dialect) => *dialect,
+            _ => Dialect::OpenAi,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -102,10 +114,17 @@ fn in_session(method: &Method, path: &str) -> Result<Route> {
             Management::Session(session_uid(path)?)
         }
         "POST" if let Some(uid) = path.strip_suffix("/close") => Management::CloseSession(session_uid(uid)?),
+        // Anthropic's clients disagree on whether the base URL holds the `/v1`.
+        "POST" if let Some((owner, rest)) = split_messages(path) => return inference(method, Some(owner), rest),
         _ if let Some((owner, rest)) = path.rsplit_once("/v1/") => return inference(method, Some(owner), rest),
         _ => return Err(no_route(method, &format!("/sessions/{path}"))),
     };
     Ok(Route::Management(management))
+}
+
+fn split_messages(path: &str) -> Option<(&str, &str)> {
+    let rest = ["/messages", "/messages/count_tokens"].into_iter().find(|rest| path.ends_with(rest))?;
+    Some((path.strip_suffix(rest)?.trim_end_matches("/v1"), rest))
 }
 
 /// `owner` is `UID` or `UID/agents/NAME`.
@@ -114,6 +133,14 @@ fn inference(method: &Method, owner: Option<&str>, rest: &str) -> Result<Route> 
     let endpoint = match (method.as_str(), rest.trim_matches('/')) {
         ("POST", "chat/completions") => Endpoint::Chat,
         ("POST", "completions") => Endpoint::Completions,
+        ("POST", "responses") => Endpoint::Translated(Dialect::Responses),
+        ("POST", "responses/input_tokens") => Endpoint::CountTokens(Dialect::Responses),
+        ("POST", "messages") => Endpoint::Translated(Dialect::Messages),
+        ("POST", "messages/count_tokens") => Endpoint::CountTokens(Dialect::Messages),
+        // A worker would know nothing of what these refer to.
+        (_, path) if path.starts_with("responses") || path.starts_with("messages") => {
+            return Err(no_route(method, &format!("/v1/{rest}")));
+        }
         (_, path) if !is_plain(path) => return Err(no_route(method, &format!("/v1/{rest}"))),
         ("GET", path) if path == "models" || path.starts_with("models/") => Endpoint::Models(path.into()),
         (_, path) => Endpoint::Other(path.into()),

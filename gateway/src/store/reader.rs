@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::row::{self, COLUMNS, Contents};
 use super::{Result, StoreError, delta};
+use crate::chat::history::History;
 use crate::session::{SessionInfo, SessionSettings};
 use crate::trace::Trace;
 
@@ -103,6 +104,17 @@ impl Reader<'_> {
         let sql = "SELECT (page_count - freelist_count) * page_size
                    FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
         Ok(self.value(sql, [])?.unwrap_or(0))
+    }
+
+    /// The history and the id of each of a session's delivered calls that has one, oldest first.
+    pub fn histories(self, uid: &str) -> Result<Vec<(History, String)>> {
+        let mut statement = self.0.prepare_cached(
+            "SELECT history, trace_id FROM traces WHERE session = (SELECT id FROM sessions WHERE uid = ?)
+             AND status = 0 AND history IS NOT NULL ORDER BY id",
+        )?;
+        Ok(statement
+            .query_map([uid], |row| Ok((History(row.get(0)?), row.get(1)?)))?
+            .collect::<rusqlite::Result<_>>()?)
     }
 
     pub fn trace(self, trace_id: &str) -> Result<Option<Trace>> {

@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::{Result, StoreError};
+use crate::chat::history::History;
 use crate::trace::{LogprobKind, TokenCounts, Trace, TraceStatus};
 
 /// The small fields of a trace.
@@ -35,6 +36,7 @@ pub(crate) struct NewTrace {
     pub trace_id: String,
     pub status: TraceStatus,
     pub head: Head,
+    pub history: Option<History>,
     /// A JSON object.
     pub request: Bytes,
     /// A JSON array; empty where the request's own `messages` will do.

@@ -35,6 +35,7 @@ CREATE TABLE traces (
     status        INTEGER NOT NULL, -- 0 complete, 1 aborted, 2 failed
     timestamp     REAL NOT NULL,
     base          INTEGER,          -- the earlier trace of the session that the three deltas apply to
+    history       BLOB,             -- a hash of the conversation with its reply, if the gateway rendered it
     prompt_length INTEGER NOT NULL,
     head          TEXT NOT NULL,    -- the small fields, as JSON
     request       BLOB NOT NULL,    -- delta of the request's body

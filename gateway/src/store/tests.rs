@@ -14,6 +14,7 @@ fn new_trace(number: usize, text: &str, prompt_ids: &[u32]) -> NewTrace {
         trace_id: format!("trace-{number}"),
         status: TraceStatus::Complete,
         head: Head::default(),
+        history: None,
         request: request.to_string().into(),
         messages: if number.is_multiple_of(3) { json!([text]).to_string().into() } else { Default::default() },
         prompt_ids: prompt_ids.to_vec(),

@@ -14,6 +14,9 @@ use crate::error::ApiError;
 use crate::routes::path::check_id;
 use crate::trace::LogprobKind;
 
+/// What SDKs and agents ask for when nobody told them a model.
+const OTHER_PROVIDERS: [&str; 7] = ["gpt-", "claude-", "gemini-", "codex-", "o1", "o3", "o4-"];
+
 pub(crate) struct Worker {
     pub id: String,
     /// Scheme, host and port.
@@ -142,9 +145,14 @@ impl Worker {
         self.config.kind.is_none()
     }
 
-    pub fn default_model<'a>(&'a self, profile: &'a Profile) -> Option<&'a str> {
+    /// The model to use if the client named none, or one that was meant for another provider.
+    /// Any other name stays, since it may be an adapter that was loaded a moment ago.
+    pub fn replacement_model<'a>(&'a self, profile: &'a Profile, asked: Option<&str>) -> Option<&'a str> {
+        let is_foreign = |name: &str| {
+            OTHER_PROVIDERS.iter().any(|start| name.starts_with(start)) && !profile.models.iter().any(|it| it == name)
+        };
         let listed = profile.models.first().filter(|_| profile.kind != WorkerKind::Openai);
-        self.config.model_name.as_ref().or(listed).map(String::as_str)
+        self.config.model_name.as_ref().or(listed).map(String::as_str).filter(|_| asked.is_none_or(is_foreign))
     }
 
     pub fn logprob_kind(&self, kind: WorkerKind) -> LogprobKind {

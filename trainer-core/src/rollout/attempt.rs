@@ -87,7 +87,7 @@ impl Runner {
     fn sampling_params(&self, job: &Job, retries: usize) -> Value {
         let sampling = &self.config.sampling;
         let for_validation = |value: Option<f64>| value.filter(|_| job.is_validation);
-        json!({
+        let mut params = json!({
             "temperature": for_validation(sampling.val_temperature).unwrap_or(sampling.temperature),
             "top_p": for_validation(sampling.val_top_p).unwrap_or(sampling.top_p),
             "max_tokens": self.config.data.max_response_length,
@@ -99,7 +99,11 @@ impl Runner {
             "presence_penalty": null,
             "repetition_penalty": null,
             "logit_bias": null,
-        })
+        });
+        if !sampling.chat_template_kwargs.is_empty() {
+            params["chat_template_kwargs"] = sampling.chat_template_kwargs.clone().into();
+        }
+        params
     }
 
     /// Decides from the agent's outcome and its last call whether the episode is one to score, and how it ended.

@@ -19,17 +19,23 @@ pub(super) struct Call {
 impl Call {
     /// The one place where a trace becomes a step.
     pub fn from_trace(trace: Trace, for_training: bool) -> Result<Self> {
-        if for_training {
+        // Its reply stays in the row as context. Without logprobs it gets no loss.
+        let is_left_out = trace.is_constrained();
+        if for_training && !is_left_out {
             check_trainable(&trace).with_context(|| format!("trace {} cannot be trained on", trace.trace_id))?;
         }
         let step = Step {
             id: trace.trace_id,
             input: serde_json::from_str(trace.messages.get()).unwrap_or_default(),
             output: trace.response_message,
-            metadata: [("finish_reason".into(), trace.finish_reason.into())].into_iter().collect(),
+            metadata: trace
+                .metadata
+                .into_iter()
+                .chain([("finish_reason".into(), trace.finish_reason.into())])
+                .collect(),
             prompt_ids: trace.prompt_token_ids,
             response_ids: trace.completion_token_ids,
-            logprobs: trace.logprobs.iter().map(|logprob| *logprob as f32).collect(),
+            logprobs: trace.logprobs.iter().filter(|_| !is_left_out).map(|logprob| *logprob as f32).collect(),
             weight_version: trace.weight_version,
             ..Step::default()
         };

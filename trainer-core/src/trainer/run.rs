@@ -116,6 +116,8 @@ impl Run {
         let sampler = self.backend.publish(version).await?;
         let mut policy = Policy::new(&self.config.model.name, Arc::clone(&self.tokenizer), sampler);
         policy.max_prompt_length = self.config.data.max_prompt_length;
+        policy.token_continuation = self.config.sampling.token_continuation;
+        policy.keep_thinking = self.config.sampling.keep_thinking;
         self.gateway.set_policy(policy);
         Ok(version)
     }

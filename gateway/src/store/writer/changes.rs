@@ -66,15 +66,16 @@ impl Transaction<'_> {
         let (base, overlaps) = self.bases.closest(session, &fingerprints).unzip();
         let delta = |column: usize| overlaps.unwrap_or_default()[column].encode(contents[column]);
         self.execute(
-            "INSERT INTO traces (trace_id, session, status, timestamp, base, prompt_length, head,
+            "INSERT INTO traces (trace_id, session, status, timestamp, base, history, prompt_length, head,
                                  request, messages, token_ids, logprobs, response)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 trace.trace_id,
                 session,
                 status_code(trace.status),
                 unix_now(),
                 base,
+                trace.history.map(|history| history.0),
                 trace.prompt_ids.len() as i64,
                 serde_json::to_string(&trace.head)?,
                 delta(0),
