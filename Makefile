@@ -9,6 +9,8 @@ TORCH := $(VENV)/.torch-$(TORCH_VERSION)
 # Named by content, since a fresh clone's files are always newer than the cache.
 TEST_TOOLS := $(VENV)/.test-tools-$(firstword $(shell cksum tests/requirements.txt))
 
+NODE_PACKAGES := $(CACHE)/node/.$(firstword $(shell cksum tests/package.json))
+INTEROP_PACKAGES := $(CACHE)/interop-node/.$(firstword $(shell cksum tests/interop/package.json))
 LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-server)
 VLLM_ROUTER := $(CACHE)/router/bin/vllm-router
 
@@ -30,7 +32,7 @@ demo: build
 build: $(LIBTORCH_SOURCE)
 	$(CARGO) build $(LOCAL)
 
-test: $(TEST_TOOLS)
+test: $(TEST_TOOLS) $(NODE_PACKAGES)
 	$(CARGO) build $(LOCAL) --all-targets
 	$(CARGO) test $(LOCAL)
 	$(PYTEST)
@@ -48,11 +50,13 @@ check-without-libtorch:
 	$(BIN)/rllm-train --backend local 2>&1 | grep 'no local backend'
 
 # Against outside programs that are slow to install or to run.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP)
-	$(PYTEST) tests/interop
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES)
+	$(PYTEST) tests/interop/test_llama_cpp.py
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) tests/interop/test_agents.py'
 
-bench-gateway: build $(VLLM_ROUTER)
+bench-gateway: build $(TEST_TOOLS) $(VLLM_ROUTER)
 	$(PYTHON) benches/gateway_cost.py $(BIN)/rllm-gateway "$(VLLM_ROUTER)"
+	"$(VENV)/bin/python" benches/continuation.py $(BIN)/rllm-gateway
 
 bench: build $(TEST_TOOLS)
 	"$(VENV)/bin/python" benches/against_trl.py $(BIN)/rllm-train
@@ -72,3 +76,11 @@ $(CACHE)/llama.cpp/bin/llama-server:
 $(VLLM_ROUTER):
 	$(PYTHON) -m venv "$(CACHE)/router"
 	"$(CACHE)/router/bin/pip" install vllm-router==0.1.17
+
+$(NODE_PACKAGES): MANIFEST := tests/package.json
+$(INTEROP_PACKAGES): MANIFEST := tests/interop/package.json
+$(NODE_PACKAGES) $(INTEROP_PACKAGES):
+	mkdir -p "$(@D)"
+	cp $(MANIFEST) "$(@D)"
+	cd "$(@D)" && npm install --no-audit --no-fund --no-package-lock
+	touch "$@"

@@ -2,17 +2,40 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use clap::{Args, Parser};
+use anyhow::{Result, bail};
+use clap::{Args, Parser, Subcommand};
 use rllm_trainer_core::TrainConfig;
 use rllm_trainer_core::config::ConfigBuilder;
 
 /// Trains an agent with reinforcement learning. The agent only has to read OPENAI_BASE_URL.
 #[derive(Parser)]
-#[command(version, arg_required_else_help = true, args_override_self = true)]
+#[command(version, arg_required_else_help = true, args_override_self = true, args_conflicts_with_subcommands = true)]
 pub(crate) struct Cli {
     #[command(flatten)]
     pub settings: Settings,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Score the agent on --val-dataset with a model, a checkpoint or a URL; --group-size is the samples a task
+    Eval {
+        /// An OpenAI-compatible endpoint to use in place of a local model; its key is OPENAI_API_KEY
+        #[arg(long, value_name = "URL")]
+        base_url: Option<String>,
+        #[command(flatten)]
+        settings: Box<Settings>,
+    },
+    /// Write a checkpoint as a Hugging Face model, with its adapter merged in
+    Export {
+        /// A checkpoint, or a run's folder for its last one
+        #[arg(long, visible_alias = "checkpoint", value_name = "DIR")]
+        model: PathBuf,
+        /// A folder that is new or empty
+        #[arg(long, value_name = "DIR")]
+        output: PathBuf,
+    },
 }
 
 /// Declares flags that each set one key. Their values are checked where the settings are.
@@ -46,7 +69,7 @@ macro_rules! settings {
 settings! {
     backend "KIND" => "backend": "Where to train: local",
     model "NAME|DIR" => "model.name": "A Hugging Face name or a folder",
-    agent "AGENT" => "agent": "A command line, a URL, or a built-in: chat",
+    agent "AGENT" => "agent": "A command line, a URL, or a built-in: chat, math-tool, solver-judge",
     evaluator "EVALUATOR" => "evaluator": "A command line, a URL, or a built-in: math, exact, contains, choice",
     train_dataset "FILE" => "data.train": "The training tasks",
     val_dataset "FILE" => "data.val": "The validation tasks",
@@ -73,6 +96,19 @@ impl Settings {
             Some(saved) => self.over(TrainConfig::builder().file(saved)),
             None => Ok(config),
         }
+    }
+
+    /// A config file may be a training run's, but a flag that only training uses is a mistake.
+    pub fn resolve_for_eval(mut self) -> Result<TrainConfig> {
+        let is_for_training =
+            |key: &str| key.starts_with("training.") || key.contains(".train") || key == "model.lora_rank";
+        if let Some((key, _)) = self.flags().find(|(key, _)| is_for_training(key)) {
+            bail!("eval trains nothing, so the flag for `{key}` would have no effect; its tasks are --val-dataset");
+        }
+        let renamed = [("val_samples", self.group_size.take()), ("val_temperature", self.temperature.take())];
+        self.overrides
+            .splice(..0, renamed.into_iter().filter_map(|(key, value)| Some(format!("sampling.{key}={}", value?))));
+        self.over(TrainConfig::builder())
     }
 
     fn over(&self, base: ConfigBuilder) -> Result<TrainConfig> {

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use rllm_trainer_core::{AgentTrainer, BackendProvider};
+use rllm_trainer_core::{AgentTrainer, BackendProvider, Subject, TrainConfig};
 
-use self::flags::Cli;
+use self::flags::{Cli, Command};
 use self::terminal::Terminal;
 
 fn main() -> ExitCode {
@@ -19,7 +19,7 @@ fn main() -> ExitCode {
     let terminal = Terminal::start();
     rllm_gateway::internal::raise_open_file_limit();
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(train(cli, Arc::clone(&terminal)));
+        let outcome = runtime.block_on(run(cli, Arc::clone(&terminal)));
         // A download or a dataset that is still being read is not worth waiting for.
         runtime.shutdown_background();
         outcome
@@ -31,17 +31,47 @@ fn main() -> ExitCode {
     })
 }
 
-async fn train(cli: Cli, terminal: Arc<Terminal>) -> Result<ExitCode> {
-    let config = cli.settings.resolve()?;
-    let provider = local_provider()?;
+async fn run(cli: Cli, terminal: Arc<Terminal>) -> Result<ExitCode> {
+    let summary = match cli.command {
+        None => {
+            let (config, provider) = (cli.settings.resolve()?, local_provider()?);
+            let summary = trainer(&config, &terminal).await?.train(&*provider).await?;
+            terminal.summarize(&summary, &config);
+            summary
+        }
+        Some(Command::Eval { base_url, settings }) => {
+            let provider;
+            let config = settings.resolve_for_eval()?;
+            let subject = match base_url {
+                Some(base_url) => Subject::Endpoint {
+                    base_url,
+                    api_key: std::env::var("OPENAI_API_KEY").ok().filter(|key| !key.is_empty()),
+                },
+                None => {
+                    provider = local_provider()?;
+                    Subject::Backend(&*provider)
+                }
+            };
+            let summary = trainer(&config, &terminal).await?.evaluate(subject).await?;
+            terminal.summarize_evaluation(&summary);
+            summary
+        }
+        Some(Command::Export { model, output }) => {
+            rllm_trainer_core::export(&*local_provider()?, &model, &output).await?;
+            terminal.print(&format!("The model is in {}", output.display()));
+            return Ok(ExitCode::SUCCESS);
+        }
+    };
+    Ok(if summary.interrupted { ExitCode::from(signals::INTERRUPTED) } else { ExitCode::SUCCESS })
+}
+
+async fn trainer(config: &TrainConfig, terminal: &Arc<Terminal>) -> Result<AgentTrainer> {
     let agent = config.agent.as_deref().context("no agent is set: give --agent, or `agent`")?;
     let mut trainer = AgentTrainer::new(config.clone(), rllm_flows::agent(agent).await?);
     if let Some(evaluator) = &config.evaluator {
         trainer = trainer.evaluator(rllm_flows::evaluator(evaluator).await?);
     }
-    let summary = trainer.progress(terminal.clone()).stop_on(signals::stop_token()?).train(&*provider).await?;
-    terminal.summarize(&summary, &config);
-    Ok(if summary.interrupted { ExitCode::from(signals::INTERRUPTED) } else { ExitCode::SUCCESS })
+    Ok(trainer.progress(terminal.clone()).stop_on(signals::stop_token()?))
 }
 
 #[cfg(feature = "local")]

@@ -8,7 +8,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rllm_trainer_core::{Episode, Metrics, Phase, Progress, Summary, TrainConfig, Validation};
 use tracing_subscriber::EnvFilter;
 
-const LOG_FILTER: &str = "error,rllm=info,hf_hub=off";
+/// A failed call is reported with its rollout, so the gateway need not report it too.
+const LOG_FILTER: &str = "error,rllm=info,rllm_gateway::call=off,hf_hub=off";
 
 pub(crate) struct Terminal {
     /// Draws nothing if stderr is not a terminal.
@@ -32,8 +33,25 @@ impl Terminal {
     }
 
     /// A closed pipe must not end a run.
-    fn print(&self, line: &str) {
+    pub fn print(&self, line: &str) {
         let _ = self.bar.suspend(|| writeln!(std::io::stdout(), "{line}"));
+    }
+
+    pub fn summarize_evaluation(&self, summary: &Summary) {
+        self.finish();
+        let Some(Validation { metrics, .. }) = &summary.last_validation else { return };
+        let [accuracy, low, high, reward] = ["accuracy", "accuracy_low", "accuracy_high", "reward_mean"]
+            .map(|name| figure(metrics, &format!("val/{name}"), 3));
+        self.print(&format!("accuracy {accuracy} (95% interval {low} to {high})  mean reward {reward}"));
+        let passes = metrics
+            .iter()
+            .filter_map(|(name, value)| Some(format!("pass@{} {value:.3}", name.strip_prefix("val/pass@")?)));
+        self.print(&passes.collect::<Vec<_>>().join("  "));
+        let (episodes, failed) = (figure(metrics, "val/episodes", 0), figure(metrics, "val/failed", 0));
+        self.print(&format!(
+            "{episodes} episodes, {failed} failed, saved in {}",
+            summary.output.join("episodes").display()
+        ));
     }
 
     pub fn summarize(&self, summary: &Summary, config: &TrainConfig) {

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 
@@ -86,3 +87,18 @@ def start_gateway(tmp_path_factory):
 @pytest.fixture
 def gateway(start_gateway, worker):
     return start_gateway("--worker", worker.url)
+
+
+@pytest.fixture
+def scripted(start_gateway, tmp_path_factory):
+    """Starts a gateway that renders a real chat template, in front of a model that says the given replies."""
+    from scripted_model import ScriptedModel, make_tokenizer
+
+    def start(replies, template="qwen3", context=1_000_000, **config):
+        tokenizer, folder = make_tokenizer(template, tmp_path_factory.getbasetemp())
+        model = stack.enter_context(ScriptedModel(tokenizer).running())
+        model.script, model.context = list(replies), context
+        return start_gateway("--worker", model.url, "--tokenizer", folder, config=config), model
+
+    with contextlib.ExitStack() as stack:
+        yield start

@@ -25,7 +25,7 @@ class FakeWorker:
 
     def __init__(self, kind="vllm"):
         self.kind, self.requests, self.keys, self.paths = kind, [], [], []
-        self.healthy = True
+        self.healthy, self.context = True, 4096
         self.refuse = lambda request: None
         self.edit = lambda payload: None
         self.deltas = None
@@ -97,7 +97,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.worker.keys.append(self.headers["authorization"])
         owner = {"openai": "somebody"}.get(self.worker.kind, self.worker.kind)
-        listing = {"object": "list", "data": [{"id": "fake", "owned_by": owner, "max_model_len": 4096}]}
+        listing = {"object": "list", "data": [{"id": "fake", "owned_by": owner, "max_model_len": self.worker.context}]}
         self.answer(200 if self.worker.healthy else 503, listing)
 
     def do_POST(self):

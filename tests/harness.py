@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ BIN = Path(os.environ.get("RLLM_BIN", ROOT / "target/release"))
 TRAIN = BIN / "rllm-train"
 GATEWAY = BIN / "rllm-gateway"
 PROGRAMS = ROOT / "tests/programs"
+EXAMPLES = ROOT / "flows/examples"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -43,6 +45,25 @@ def is_running(pid):
     return state != "" and not state.startswith("Z")
 
 
+def node_script(script, folder, packages="node"):
+    """A copy of a script, in a place from which Node finds the packages that `make` installed."""
+    cache = Path(os.environ.get("RLLM_CACHE", Path.home() / ".cache/rllm"))
+    (folder / "node_modules").symlink_to(cache / packages / "node_modules")
+    return shutil.copy(script, folder)
+
+
+def run_agent(command, gateway, **options):
+    """Runs an outside program against session `s`, with dummy keys and none of the user's settings."""
+    session = f"{gateway.url}/sessions/s"
+    variables = {"OPENAI_BASE_URL": f"{session}/v1", "ANTHROPIC_BASE_URL": session, "PATH": os.environ["PATH"]}
+    variables |= {"OPENAI_API_KEY": "dummy", "ANTHROPIC_API_KEY": "dummy", "HOME": str(gateway.folder)}
+    variables |= options.pop("env", {})
+    options |= {"env": variables, "stdin": subprocess.DEVNULL, "cwd": gateway.folder, "timeout": 120}
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
 def export(database, *flags):
     command = [GATEWAY, "export", "--db-path", database, *flags]
     return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
@@ -57,7 +78,8 @@ class Run:
     def command(self, *overrides, **flags):
         given = {"output": self.output, "device": "cpu", **self.flags, **flags}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
-        return [TRAIN, *words, *self.overrides, *overrides]
+        subcommand = [word for word in overrides if word == "eval"]
+        return [TRAIN, *subcommand, *words, *self.overrides, *overrides[len(subcommand) :]]
 
     def attempt(self, *overrides, env=None, **flags):
         environment = {**os.environ, **(env or {})}
@@ -69,6 +91,10 @@ class Run:
         self.result = self.attempt(*overrides, **flags)
         assert self.result.returncode == 0, self.result.stderr
         return self
+
+    def evaluate(self, *overrides, **flags):
+        for_training = dict.fromkeys(["train_dataset", "batch_size", "max_steps", "lora_rank", "lr"])
+        return self.train("eval", *overrides, **for_training, **flags)
 
     def start(self, *overrides, **flags):
         return subprocess.Popen(self.command(*overrides, **flags), stdout=subprocess.PIPE, text=True, cwd=ROOT)

@@ -30,7 +30,11 @@ def test_rllms_own_client_drives_the_gateway(start_gateway, worker):
     OpenAI(base_url=client.get_session_url(session), api_key="none").chat.completions.create(model="m", messages=HELLO)
     client.flush()
     (trace,) = client.get_session_traces(session)
-    assert (trace.completion_token_ids, trace.messages, gateway.traces(session)[0]["weight_version"]) == (ids(), HELLO, 4)
+    assert (trace.completion_token_ids, trace.messages, gateway.traces(session)[0]["weight_version"]) == (
+        ids(),
+        HELLO,
+        4,
+    )
     assert client.get_trace(trace.trace_id) == trace
     assert client.get_session_info(session)["trace_count"] == 1
     assert [(it["session_id"], it["metadata"]) for it in client.list_sessions()] == [(session, {"a": 1})]

@@ -46,7 +46,7 @@ impl Engine {
         let sampling = SamplingEngine::new(&source, placement, &config.local, token_budget)?;
         let parameters = Parameters::open(source, placement, config, checkpoint)?;
         let mut optimizer = AdamW::new(&parameters.trained, placement)?;
-        checkpoint.map_or(Ok(()), |folder| optimizer.restore(folder, placement))?;
+        checkpoint.filter(|_| config.resume).map_or(Ok(()), |folder| optimizer.restore(folder, placement))?;
         Ok(Self { parameters, optimizer, sampling, token_budget, threads: Threads::new() })
     }
 

@@ -10,7 +10,7 @@ use rllm_trainer_core::{Backend, BackendProvider, TrainConfig, async_trait};
 use crate::handle::LocalBackend;
 use crate::model::ModelConfig;
 use crate::placement::Placement;
-use crate::training::parameters::ModelSource;
+use crate::training::parameters::{ModelSource, Parameters};
 
 const SIDE_FILES: [&str; 5] =
     ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
@@ -31,6 +31,16 @@ impl BackendProvider for LocalProvider {
         let source = fetch(&config.model.name).await?;
         let backend = LocalBackend::spawn(source, config.clone(), checkpoint.map(Path::to_owned)).await;
         Ok(Box::new(backend.with_context(|| format!("cannot load model `{}`", config.model.name))?))
+    }
+
+    async fn export(&self, config: &TrainConfig, adapter: Option<&Path>, folder: &Path) -> Result<()> {
+        let source = fetch(&config.model.name).await?;
+        let (config, adapter, folder) = (config.clone(), adapter.map(Path::to_owned), folder.to_owned());
+        let exact = Placement { device: tch::Device::Cpu, kind: tch::Kind::Float };
+        tokio::task::spawn_blocking(move || {
+            Parameters::open(source, exact, &config, adapter.as_deref())?.export(&folder)
+        })
+        .await?
     }
 }
 

@@ -1,6 +1,9 @@
 //! The built-in agents. They call the gateway as any other agent does.
 
+mod calculator;
 mod chat;
+mod math_tool;
+mod solver_judge;
 
 use anyhow::{Context, Result};
 use async_openai::Client;
@@ -9,11 +12,14 @@ use rllm_trainer_core::AgentConfig;
 use serde_json::{Value, json};
 
 pub(crate) use self::chat::Chat;
+pub(crate) use self::math_tool::MathTool;
+pub(crate) use self::solver_judge::SolverJudge;
 
 /// A pool of connections to the gateway.
 struct Model(reqwest::Client);
 
 struct Reply {
+    id: String,
     /// As it came, so that it can be sent back unchanged.
     message: Value,
 }
@@ -29,7 +35,7 @@ impl Model {
         request["model"] = json!(config.model);
         let response: Value = Client::build(self.0.clone(), endpoint).chat().create_byot(request).await?;
         let message = response["choices"][0].get("message").context("the reply has no message")?.clone();
-        Ok(Reply { message })
+        Ok(Reply { id: response["id"].as_str().unwrap_or_default().into(), message })
     }
 }
 

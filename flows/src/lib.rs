@@ -13,16 +13,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use rllm_trainer_core::{AgentFlow, Evaluator};
 
-use self::agents::Chat;
+use self::agents::{Chat, MathTool, SolverJudge};
 use self::command::{CommandAgent, CommandEvaluator};
 use self::evaluators::Reference;
 use self::http::Service;
 
 /// The built-in flow, HTTP agent or command that `spec` names. A program that does not exist is an error here.
 pub async fn agent(spec: &str) -> Result<Arc<dyn AgentFlow>> {
-    let unusable = || format!("cannot use the agent `{spec}` (built in: chat)");
+    let unusable = || format!("cannot use the agent `{spec}` (built in: chat, math-tool, solver-judge)");
     Ok(match spec.trim() {
         "chat" => Arc::new(Chat::new()?),
+        "math-tool" => Arc::new(MathTool::new()?),
+        "solver-judge" => Arc::new(SolverJudge::new()?),
         url if is_url(url) => Arc::new(Service::connect(url).await.context("cannot use the agent")?),
         line => Arc::new(CommandAgent::new(line).with_context(unusable)?),
     })

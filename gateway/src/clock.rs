@@ -1,6 +1,7 @@
 //! The time of day.
 
-pub(crate) fn unix_now() -> f64 {
+/// Seconds since 1970.
+pub fn unix_now() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 

@@ -168,7 +168,12 @@ impl<'a> Scanner<'a> {
         match first {
             Some(b'"') => _ = self.quoted()?,
             Some(b'-' | b'0'..=b'9') => _ = self.number()?,
-            Some(b'[') => self.array(|scanner| scanner.skip().map(drop))?,
+            Some(b'[') => self.array(|scanner| {
+                while let Some((_, length)) = digits_and_comma(scanner.rest()) {
+                    scanner.at += length;
+                }
+                scanner.skip().map(drop)
+            })?,
             Some(b'{') => self.object(|scanner, _| scanner.skip().map(drop))?,
             _ if rest.starts_with(b"null") || rest.starts_with(b"true") => self.at += 4,
             _ if rest.starts_with(b"false") => self.at += 5,
@@ -197,10 +202,12 @@ impl<'a> Scanner<'a> {
         let mut all_fit = true;
         self.array(|scanner| {
             // Most of a reply's bytes pass through here, so the usual case is read without going back.
-            while let Some((value, length)) = digits_and_comma(scanner.rest()) {
+            let mut rest = scanner.rest();
+            while let Some((value, length)) = digits_and_comma(rest) {
                 values.push(value);
-                scanner.at += length;
+                rest = &rest[length..];
             }
+            scanner.at = scanner.text.len() - rest.len();
             match str::from_utf8(scanner.skip()?).ok().and_then(|text| text.parse().ok()) {
                 Some(value) => values.push(value),
                 None => all_fit = false,

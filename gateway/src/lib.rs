@@ -45,9 +45,12 @@ pub use trace::{LogprobKind, TokenCounts, Trace, TraceStatus};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::access::new_key;
-    pub use crate::clock::local_time;
+    pub use crate::clock::{local_time, unix_now};
     pub use crate::export::export;
-    pub use crate::files::{hub::ModelFiles, settings, text};
+    pub use crate::files::{
+        hub::{ModelFiles, fetch_dataset},
+        settings, text,
+    };
     pub use crate::routes::path::encode as encode_id;
     pub use crate::server::raise_open_file_limit;
 }

@@ -17,7 +17,7 @@ use self::flags::{Command, Export};
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Serve(flags) => flags.resolve().and_then(serve),
+        Command::Serve(flags) => flags.resolve().and_then(run),
         Command::Export(flags) => export(flags),
     };
     outcome.map_or_else(
@@ -29,7 +29,16 @@ fn main() -> ExitCode {
     )
 }
 
-#[tokio::main]
+/// Half of the cores serve connections. The rest are for the writer and the tokenizer.
+fn run(config: GatewayConfig) -> Result<()> {
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get() / 2);
+    let mut runtime = match threads {
+        0 | 1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    runtime.worker_threads(threads.clamp(1, 16)).enable_all().build()?.block_on(serve(config))
+}
+
 async fn serve(config: GatewayConfig) -> Result<()> {
     start_logging(&config.log_level)?;
     internal::raise_open_file_limit();

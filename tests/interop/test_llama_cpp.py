@@ -13,6 +13,7 @@ from harness import SMOLLM2, wait_until
 from huggingface_hub import hf_hub_download
 from make_gguf import convert
 from openai import OpenAI
+from scripted_model import extends
 from transformers import AutoTokenizer
 
 QUESTION = [{"role": "user", "content": "Name a colour."}]
@@ -56,7 +57,7 @@ def check():
             prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
             assert trace["prompt_token_ids"] == prompt
         decoded = tokenizer.decode(trace["completion_token_ids"], skip_special_tokens=True)
-        assert decoded.startswith(text) and decoded != text if is_cut else decoded == text
+        assert decoded.startswith(text) and is_cut in (None, decoded != text)
         # llama.cpp keeps its cache in 16 bits.
         assert reference.largest_gap(model, [trace]) < 0.05
 
@@ -85,6 +86,24 @@ def test_completions_yield_the_ids_that_were_sampled(start_gateway, llama_server
     client = OpenAI(base_url=f"{gateway.url}/sessions/s/v1", api_key="none")
     reply = client.completions.create(model="m", prompt="Once upon a time", max_tokens=12, seed=1, **options)
     check(*gateway.traces(), reply.choices[0].text)
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+@pytest.mark.parametrize("flags", [[], ["--tokenizer", SMOLLM2]], ids=str)
+def test_every_dialect_is_exact_and_a_tokenizer_makes_turns_one_row(start_gateway, llama_server, check, flags, path):
+    gateway = start_gateway("--worker", llama_server, *flags)
+    messages = [{"role": "user", "content": "Repeat this: 🙂🙂 日本"}]
+    for seed in range(2):
+        fields = (
+            {"input": messages, "max_output_tokens": 16}
+            if path == "responses"
+            else {"messages": messages, "max_tokens": 16}
+        )
+        gateway.post(f"/sessions/s/v1/{path}", seed=seed, **fields)
+        trace = gateway.traces()[-1]
+        check(trace, trace["response_message"]["content"], is_cut=None)
+        messages += [trace["response_message"], *QUESTION]
+    assert not flags or extends(*gateway.traces()[::-1])
 
 
 def test_a_prompt_that_is_too_long_is_named_as_openai_names_it(start_gateway, llama_server):

@@ -39,8 +39,13 @@ pub trait BackendProvider: Send + Sync {
     /// Refuses settings that the backend cannot honour. It is called before any long work.
     async fn check(&self, config: &TrainConfig) -> Result<()>;
 
-    /// Loads the model, and then what was saved in `checkpoint`.
+    /// Loads the model, and then the weights in `checkpoint`. With `config.resume`, its optimizer too.
     async fn open(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Box<dyn Backend>>;
+
+    /// Writes the model, with `adapter` merged in, as a Hugging Face model into `folder`, which exists.
+    async fn export(&self, _config: &TrainConfig, _adapter: Option<&Path>, _folder: &Path) -> Result<()> {
+        anyhow::bail!("this backend cannot export models")
+    }
 }
 
 /// Which weights to score with.

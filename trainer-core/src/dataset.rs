@@ -2,20 +2,25 @@
 
 mod json;
 mod order;
+mod parquet;
 mod row;
+mod table;
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufRead, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use rllm_gateway::internal::{fetch_dataset, text};
 use serde_json::{Map, Value};
 
 pub(crate) use self::order::TaskOrder;
 pub(crate) use self::row::is_same_name;
 use crate::config::DataConfig;
 use crate::episode::Task;
+use crate::flow::Evaluator;
 
 /// Takes each row of a file as it is read.
 type Sink<'a> = dyn FnMut(Map<String, Value>) -> Result<()> + 'a;
@@ -27,28 +32,47 @@ pub(crate) struct Dataset {
 }
 
 impl Dataset {
-    pub async fn open(source: &str, config: &DataConfig) -> Result<Self> {
-        let (path, config) = (std::path::PathBuf::from(source), config.clone());
-        let read = tokio::task::spawn_blocking(move || Self::read(&path, &config)).await?;
-        read.with_context(|| format!("cannot read the dataset {source}"))
+    /// `source` is a path, or `hf://datasets/OWNER/NAME/FILE`. A task that `evaluator` could never score is an error.
+    pub async fn open(source: &str, config: &DataConfig, evaluator: Option<Arc<dyn Evaluator>>) -> Result<Self> {
+        let open = async {
+            let path = match source.strip_prefix("hf://") {
+                Some(on_hub) => fetch_dataset(on_hub).await?,
+                None => source.into(),
+            };
+            let config = config.clone();
+            tokio::task::spawn_blocking(move || Self::read(&path, &config, evaluator.as_deref())).await?
+        };
+        open.await.with_context(|| format!("cannot read the dataset {source}"))
     }
 
-    fn read(path: &Path, config: &DataConfig) -> Result<Self> {
+    fn read(path: &Path, config: &DataConfig, evaluator: Option<&dyn Evaluator>) -> Result<Self> {
         let mut rows = BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?);
         let (mut offsets, mut end, mut text) = (vec![0], 0, Vec::new());
         let mut keep = |fields| {
-            let fields = row::normalize(fields, config)?;
+            let task = row::to_task(row::normalize(fields, config)?, offsets.len() - 1);
+            evaluator.map_or(Ok(()), |evaluator| evaluator.check(&task))?;
             text.clear();
-            serde_json::to_writer(&mut text, &fields)?;
+            serde_json::to_writer(&mut text, &task.metadata)?;
             rows.write_all(&text).context("cannot write a temporary file")?;
             end += text.len() as u64;
             offsets.push(end);
             Ok(())
         };
-        if path.is_dir() {
-            bail!("it is a folder; name a file in it");
+        ensure!(path.metadata()?.is_file(), "it is not a plain file");
+        // The content decides, since files are often misnamed.
+        let is_named = |endings: &[&str]| {
+            path.extension().is_some_and(|it| endings.iter().any(|end| it.eq_ignore_ascii_case(end)))
+        };
+        match text::open(path)?.fill_buf()?.trim_ascii_start() {
+            [] => {}
+            [b'P', b'A', b'R', b'1', ..] => parquet::read(path, &mut keep)?,
+            [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => {
+                bail!("it is compressed or a workbook; unpack it, or save it as CSV")
+            }
+            [b'{' | b'[', ..] if !is_named(&["csv", "tsv"]) => json::read(path, &mut keep)?,
+            _ if is_named(&["json", "jsonl", "ndjson"]) => json::read(path, &mut keep)?,
+            _ => table::read(path, config, &mut keep)?,
         }
-        json::read(path, &mut keep)?;
         ensure!(offsets.len() > 1, "it has no rows");
         Ok(Self { rows: rows.into_inner()?, offsets })
     }
@@ -63,3 +87,6 @@ impl Dataset {
         Ok(row::to_task(serde_json::from_slice(&text)?, index))
     }
 }
+
+#[cfg(test)]
+mod tests;

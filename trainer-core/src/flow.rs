@@ -22,7 +22,7 @@ pub trait Evaluator: Send + Sync {
     /// `task` has its hidden fields, and `episode` has its steps. An error leaves the episode out of training.
     async fn evaluate(&self, task: &Task, episode: &Episode) -> Result<EvalOutput>;
 
-    /// Says why `task` could never be scored. It is asked about a dataset's first task before any long work.
+    /// Says why `task` could never be scored. It is asked about every task before any long work.
     fn check(&self, _task: &Task) -> Result<()> {
         Ok(())
     }

@@ -15,6 +15,7 @@ mod progress;
 mod rollout;
 mod rows;
 mod run_folder;
+mod saved_model;
 mod trainer;
 mod update;
 
@@ -27,4 +28,5 @@ pub use flow::{AgentConfig, AgentFlow, EvalOutput, Evaluator, Signal};
 pub use loss::Loss;
 pub use metrics::Metrics;
 pub use progress::{Phase, Progress};
-pub use trainer::{AgentTrainer, Summary, Validation};
+pub use saved_model::export;
+pub use trainer::{AgentTrainer, Subject, Summary, Validation};

@@ -1,18 +1,18 @@
 //! A run's folder: its settings, logs and checkpoints.
 
 mod checkpoints;
+mod logs;
+mod tensorboard;
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::checkpoints::Position;
-use crate::config::TrainConfig;
-use crate::episode::Episode;
-use crate::metrics::Metrics;
+pub(crate) use self::checkpoints::{Position, last_checkpoint};
+use crate::config::{ModelConfig, TrainConfig};
 
 const FORMAT_VERSION: u32 = 1;
 const MARKER: &str = "run.json";
@@ -25,6 +25,8 @@ struct Versioned {
 
 pub(crate) struct RunFolder {
     pub path: PathBuf,
+    /// The TensorBoard event file.
+    events: PathBuf,
     /// Keeps a second trainer out.
     lock: Option<File>,
 }
@@ -45,7 +47,12 @@ impl TrainConfig {
 impl RunFolder {
     /// Checks that the run may use its folder, and changes nothing in it.
     pub fn claim(config: &TrainConfig) -> Result<Self> {
-        let mut folder = Self { path: config.folder(), lock: None };
+        let path = config.folder();
+        let experiment = config.experiment.as_ref().map(OsStr::new).or(path.file_name()).unwrap_or(OsStr::new("run"));
+        let names = Path::new(&config.project).components().chain(Path::new(experiment).components());
+        let inside: PathBuf = names.filter(|part| matches!(part, Component::Normal(_))).collect();
+        let events = path.join("tensorboard").join(inside).join("events.out.tfevents.0.rllm");
+        let mut folder = Self { path, events, lock: None };
         let is_empty = match folder.path.read_dir() {
             Ok(mut entries) => entries.next().is_none(),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => true,
@@ -88,51 +95,29 @@ impl RunFolder {
         start().with_context(|| format!("cannot write to the run's folder {shown}"))
     }
 
-    /// Keeps the logs up to `step`, or none.
-    fn trim_logs(&self, step: Option<usize>) -> Result<()> {
-        let is_kept = |logged: usize| step.is_some_and(|step| logged <= step);
-        let metrics = File::options().read(true).append(true).create(true).open(self.path.join("metrics.jsonl"))?;
-        let mut kept_bytes = 0;
-        for line in BufReader::new(&metrics).split(b'\n') {
-            let line = line?;
-            // A crash can leave half a line.
-            let logged = serde_json::from_slice::<serde_json::Value>(&line).ok().and_then(|it| it["step"].as_u64());
-            if !logged.is_some_and(|logged| is_kept(logged as usize)) {
-                break;
-            }
-            kept_bytes += line.len() as u64 + 1;
+    /// An adapter would load onto any model of the same shape, at any scale, and mean something else there.
+    pub fn check_same_model(&self, config: &TrainConfig) -> Result<()> {
+        let Ok(saved) = rllm_gateway::internal::settings::read_yaml(&self.path.join(SETTINGS)) else { return Ok(()) };
+        let saved = serde_json::from_value::<ModelConfig>(saved.get("model").cloned().unwrap_or_default());
+        let Ok(mut saved) = saved else { return Ok(()) };
+        // A model's folder may have been moved.
+        if Path::new(&config.model.name).is_dir() && !Path::new(&saved.name).exists() {
+            saved.name.clone_from(&config.model.name);
         }
-        metrics.set_len(kept_bytes)?;
-        for prefix in ["step-", "val-step-"] {
-            let mut later = numbered(&self.path.join("episodes"), prefix, ".jsonl")?.into_iter();
-            later.try_for_each(|(logged, path)| if is_kept(logged) { Ok(()) } else { fs::remove_file(path) })?;
-        }
+        let is_same_folder = Path::new(&saved.name)
+            .canonicalize()
+            .is_ok_and(|it| fs::canonicalize(&config.model.name).is_ok_and(|now| now == it));
+        let is_same = (saved.lora_rank, saved.lora_alpha) == (config.model.lora_rank, config.model.lora_alpha);
+        ensure!(
+            is_same && (is_same_folder || saved.name == config.model.name),
+            "a resumed run must keep the `model` settings that are in {}",
+            self.path.join(SETTINGS).display()
+        );
         Ok(())
     }
 
     pub fn database(&self) -> PathBuf {
         self.path.join("traces.db")
-    }
-
-    pub fn log_metrics(&self, metrics: &Metrics) -> Result<()> {
-        let path = self.path.join("metrics.jsonl");
-        let line = serde_json::to_string(metrics)? + "\n";
-        let written = File::options().append(true).open(&path).and_then(|mut file| file.write_all(line.as_bytes()));
-        written.with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    /// `name` is `step-N` or `val-step-N`.
-    pub fn log_episodes(&self, name: &str, episodes: &[&Episode]) -> Result<()> {
-        let path = self.path.join("episodes").join(format!("{name}.jsonl"));
-        let write = || {
-            let mut file = BufWriter::new(File::create(&path)?);
-            for episode in episodes {
-                serde_json::to_writer(&mut file, episode)?;
-                file.write_all(b"\n")?;
-            }
-            file.flush()
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sets a run up: checks all that can be checked quickly, then loads the model and starts the gateway.
 
 mod batches;
+mod evaluation;
 mod run;
 mod validation;
 
@@ -8,10 +9,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rllm_gateway::{ChatTokenizer, Gateway, GatewayClient, GatewayConfig};
+use rllm_gateway::{ChatTokenizer, Gateway, GatewayClient, GatewayConfig, Policy, Sampler};
 use tokio_util::sync::CancellationToken;
 
 use self::batches::Batches;
+pub use self::evaluation::Subject;
 use self::run::Run;
 pub use self::validation::Validation;
 use crate::backend::BackendProvider;
@@ -20,7 +22,7 @@ use crate::dataset::Dataset;
 use crate::flow::{AgentFlow, Evaluator};
 use crate::progress::{Phase, Progress};
 use crate::rollout::{Interrupted, Runner};
-use crate::run_folder::{Position, RunFolder};
+use crate::run_folder::{Position, RunFolder, last_checkpoint};
 
 /// Trains an agent.
 pub struct AgentTrainer {
@@ -89,8 +91,9 @@ impl AgentTrainer {
             Some(source) => Some(self.dataset(source).await?),
             None => None,
         };
+        folder.check_same_model(config)?;
         provider.check(config).await?;
-        let (checkpoint, position) = folder.last_checkpoint()?.unzip();
+        let (checkpoint, position) = last_checkpoint(&folder.path)?.unzip();
         let Position { step, tasks_drawn } = position.unwrap_or_default();
         let batches = Batches::new(train, config, tasks_drawn);
 
@@ -121,11 +124,7 @@ impl AgentTrainer {
             self.evaluator.is_some() || self.config.workflow.trust_agent_rewards,
             "no evaluator is set: give --evaluator, or `evaluator`"
         );
-        let dataset = Dataset::open(source, &self.config.data).await?;
-        if let Some(evaluator) = &self.evaluator {
-            evaluator.check(&dataset.task(0)?).with_context(|| format!("the evaluator cannot score {source}"))?;
-        }
-        Ok(dataset)
+        Dataset::open(source, &self.config.data, self.evaluator.clone()).await
     }
 
     /// A gateway on loopback, whose admin key only this process knows.
@@ -149,6 +148,14 @@ impl AgentTrainer {
         };
         Ok((gateway, Arc::new(runner)))
     }
+}
+
+fn policy(config: &TrainConfig, tokenizer: Arc<ChatTokenizer>, sampler: Arc<dyn Sampler>) -> Policy {
+    let mut policy = Policy::new(&config.model.name, tokenizer, sampler);
+    policy.max_prompt_length = config.data.max_prompt_length;
+    policy.token_continuation = config.sampling.token_continuation;
+    policy.keep_thinking = config.sampling.keep_thinking;
+    policy
 }
 
 fn is_interruption(error: &anyhow::Error) -> bool {

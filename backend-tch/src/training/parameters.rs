@@ -71,16 +71,31 @@ impl Parameters {
             unloaded => unloaded.insert(self.source.load(&self.source.weight_files, placement)?),
         };
         let lora = self.lora.filter(|_| weights == Weights::Current);
-        let adapter = lora.map(|lora| Adapter { tensors: &self.trained, scale: lora.alpha / lora.rank as f64 });
+        let adapter = lora.map(|lora| Adapter { tensors: &self.trained, scale: lora.scale() });
         Decoder::new(config, placement, base, adapter)
     }
 
     /// Writes an adapter that PEFT loads, or a model that `transformers` loads.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let Some(lora) = self.lora else { return self.source.save_with(&self.trained, folder) };
-        let settings = serde_json::to_vec_pretty(&lora.peft_config(&self.source.name))?;
+        // A folder's path must hold wherever the adapter is loaded from.
+        let base =
+            std::fs::canonicalize(&self.source.name).map_or(self.source.name.clone(), |it| it.to_string_lossy().into());
+        let settings = serde_json::to_vec_pretty(&lora.peft_config(&base))?;
         std::fs::write(folder.join("adapter_config.json"), settings)?;
         tensors::save(&folder.join(ADAPTER_FILE), &self.trained)
+    }
+
+    /// Writes a whole model, with the adapter merged in.
+    pub fn export(self, folder: &Path) -> Result<()> {
+        let (Some(lora), Some(weights)) = (self.lora, &self.base) else { return self.save(folder) };
+        let _no_grad = tch::no_grad_guard();
+        for (name, _) in (0..self.source.config.layers).flat_map(|layer| self.source.config.linears(layer)) {
+            let [down, up] = adapter_names(&name).map(|name| &self.trained[&name]);
+            let _ =
+                weights[&format!("{name}.weight")].shallow_clone().f_addmm_(&up.f_mul_scalar(lora.scale())?, down)?;
+        }
+        self.source.save_with(weights, folder)
     }
 }
 
@@ -106,6 +121,10 @@ impl ModelSource {
 }
 
 impl Lora {
+    fn scale(self) -> f64 {
+        self.alpha / self.rank as f64
+    }
+
     fn shapes(self, config: &ModelConfig) -> tensors::Shapes {
         let linears = (0..config.layers).flat_map(|layer| config.linears(layer));
         let halves = linears.flat_map(|(name, [outputs, inputs])| {

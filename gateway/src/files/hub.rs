@@ -1,4 +1,4 @@
-//! Finds a model's files, in a folder or on the Hugging Face hub.
+//! Finds a model's files, in a folder or on the Hugging Face hub, and datasets on the hub.
 
 use std::path::{Path, PathBuf};
 
@@ -49,9 +49,8 @@ impl ModelFiles {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
         };
         let fetch = |cached| repository.download_file().filename(file).local_files_only(cached).send();
-        let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes"].contains(&&*value));
         let found = match fetch(true).await {
-            Err(HFError::LocalEntryNotFound { .. }) if !offline => {
+            Err(HFError::LocalEntryNotFound { .. }) if !is_offline() => {
                 if file.ends_with(".safetensors") {
                     tracing::info!("downloading {file} of {}", self.name);
                 }
@@ -76,4 +75,22 @@ impl ModelFiles {
         let read = || anyhow::Ok(serde_json::from_str(&super::text::read(&path)?)?);
         read().with_context(|| format!("cannot read {}", path.display()))
     }
+}
+
+/// Downloads `datasets/OWNER/NAME[@REVISION]/FILE`, or finds it in the cache.
+pub async fn fetch_dataset(address: &str) -> Result<PathBuf> {
+    let ["datasets", owner, name, file] = address.splitn(4, '/').collect::<Vec<_>>()[..] else {
+        bail!("name one of its files: hf://datasets/OWNER/NAME/FILE");
+    };
+    anyhow::ensure!(
+        !address.split('/').any(|part| part == "..") && !file.contains('*'),
+        "name exactly one of its files"
+    );
+    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+    let repository = HFClient::new()?.dataset(owner, name);
+    Ok(repository.download_file().filename(file).revision(revision).local_files_only(is_offline()).send().await?)
+}
+
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
 }

@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 use crate::config::DataConfig;
 use crate::episode::Task;
 
-const INSTRUCTION_FIELDS: [&str; 5] = ["instruction", "question", "prompt", "problem", "messages"];
-const REFERENCE_FIELDS: [&str; 3] = ["answer", "ground_truth", "solution"];
+pub(super) const INSTRUCTION_FIELDS: [&str; 5] = ["instruction", "question", "prompt", "problem", "messages"];
+pub(super) const REFERENCE_FIELDS: [&str; 3] = ["answer", "ground_truth", "solution"];
 
 /// Gives the fields that mean something to us their usual names, and checks the instruction.
 pub(super) fn normalize(mut fields: Map<String, Value>, config: &DataConfig) -> Result<Map<String, Value>> {
@@ -78,9 +78,11 @@ fn instruction(fields: &Map<String, Value>) -> Option<&Value> {
 
 pub(super) fn to_task(fields: Map<String, Value>, index: usize) -> Task {
     let id = match fields.get("id") {
-        Some(Value::String(id)) if !id.is_empty() => id.clone(),
-        None | Some(Value::Null | Value::String(_)) => index.to_string(),
         // Spreadsheets and data frames turn 7 into 7.0.
+        Some(Value::String(id)) if !id.is_empty() => {
+            id.strip_suffix(".0").filter(|it| it.parse::<u64>().is_ok()).unwrap_or(id).into()
+        }
+        None | Some(Value::Null | Value::String(_)) => index.to_string(),
         Some(id) => id.as_f64().filter(|_| id.is_f64()).map_or_else(|| id.to_string(), |id| id.to_string()),
     };
     let instruction = match instruction(&fields) {

@@ -25,15 +25,16 @@ struct State {
     position: Position,
 }
 
+/// The latest checkpoint in a run's folder.
+pub(crate) fn last_checkpoint(run: &Path) -> Result<Option<(PathBuf, Position)>> {
+    let Some((_, path)) = numbered(&run.join("checkpoints"), "step-", "")?.pop() else { return Ok(None) };
+    let state: State = read_versioned(&path.join(STATE_FILE))?;
+    Ok(Some((path, state.position)))
+}
+
 impl RunFolder {
     fn checkpoints(&self) -> PathBuf {
         self.path.join("checkpoints")
-    }
-
-    pub fn last_checkpoint(&self) -> Result<Option<(PathBuf, Position)>> {
-        let Some((_, path)) = numbered(&self.checkpoints(), "step-", "")?.pop() else { return Ok(None) };
-        let state: State = read_versioned(&path.join(STATE_FILE))?;
-        Ok(Some((path, state.position)))
     }
 
     pub async fn save(&self, backend: &dyn Backend, position: Position, keep: Option<usize>) -> Result<PathBuf> {
@@ -45,7 +46,7 @@ impl RunFolder {
             let state = State { format_version: FORMAT_VERSION, position };
             fs::write(staged.join(STATE_FILE), serde_json::to_vec_pretty(&state)?)?;
             // The logs too: a resume expects them to reach its step.
-            sync(&self.path.join("metrics.jsonl"))?;
+            sync(&self.metrics_file())?;
             staged.read_dir()?.try_for_each(|entry| sync(&entry?.path()))?;
             sync(&staged)?;
             fs::rename(&staged, &path)?;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use rllm_gateway::{ChatTokenizer, Gateway, Policy};
+use rllm_gateway::{ChatTokenizer, Gateway};
 
 use super::batches::Batches;
 use super::validation::{self, Validation};
-use super::{Summary, is_interruption};
+use super::{Summary, is_interruption, policy};
 use crate::backend::Backend;
 use crate::config::TrainConfig;
 use crate::dataset::Dataset;
@@ -93,6 +93,11 @@ impl Run {
         if !episodes.iter().any(|episode| episode.has_calls()) {
             tracing::warn!("no agent called the model in step {step}; does the agent read OPENAI_BASE_URL?");
         }
+        if trained.get("tokens/trained") == Some(0.0) && episodes.iter().any(|episode| episode.has_calls()) {
+            tracing::warn!(
+                "step {step} trains on no token: all were filtered, alone in their groups or under a grammar"
+            );
+        }
         self.position = Position { step, tasks_drawn: self.batches.drawn() };
 
         let mut metrics = Metrics::for_step(step);
@@ -114,17 +119,16 @@ impl Run {
         let version = self.runner.gateway.weight_version().await?.map_or(0, |last| last + 1);
         self.runner.gateway.set_weight_version(version).await?;
         let sampler = self.backend.publish(version).await?;
-        let mut policy = Policy::new(&self.config.model.name, Arc::clone(&self.tokenizer), sampler);
-        policy.max_prompt_length = self.config.data.max_prompt_length;
-        policy.token_continuation = self.config.sampling.token_continuation;
-        policy.keep_thinking = self.config.sampling.keep_thinking;
-        self.gateway.set_policy(policy);
+        self.gateway.set_policy(policy(&self.config, Arc::clone(&self.tokenizer), sampler));
         Ok(version)
     }
 
     async fn validate(&self, metrics: &mut Metrics) -> Result<Option<Validation>> {
         let Some(tasks) = &self.val else { return Ok(None) };
-        let validation = validation::validate(&self.runner, tasks, self.position.step, &self.folder).await?;
+        let step = self.position.step;
+        let (rollouts, validation) = validation::roll_out(&self.runner, tasks, step).await?;
+        self.folder
+            .log_episodes(&format!("val-step-{step}"), &Vec::from_iter(rollouts.iter().map(|it| &it.episode)))?;
         metrics.extend(&validation.metrics);
         Ok(Some(validation))
     }

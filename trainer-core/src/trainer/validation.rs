@@ -8,8 +8,7 @@ use crate::dataset::Dataset;
 use crate::episode::Episode;
 use crate::metrics::{Metrics, mean};
 use crate::progress::Phase;
-use crate::rollout::{Job, Runner, derive_seed};
-use crate::run_folder::RunFolder;
+use crate::rollout::{Job, Rollout, Runner, derive_seed};
 
 const EXAMPLES: usize = 4;
 /// The normal distribution's 97.5th percentile.
@@ -25,12 +24,7 @@ pub struct Validation {
     pub examples: Vec<Episode>,
 }
 
-pub(super) async fn validate(
-    runner: &Arc<Runner>,
-    tasks: &Dataset,
-    step: usize,
-    log: &RunFolder,
-) -> Result<Validation> {
+pub(super) async fn roll_out(runner: &Arc<Runner>, tasks: &Dataset, step: usize) -> Result<(Vec<Rollout>, Validation)> {
     let samples = runner.config.sampling.val_samples;
     let started = std::time::Instant::now();
     let jobs = (0..tasks.len() * samples).map(|index| {
@@ -40,10 +34,10 @@ pub(super) async fn validate(
     });
     let rollouts = runner.run(Phase::Validation, tasks.len() * samples, jobs).await?;
     let episodes: Vec<&Episode> = rollouts.iter().map(|rollout| &rollout.episode).collect();
-    log.log_episodes(&format!("val-step-{step}"), &episodes)?;
     let mut metrics = measure(&episodes, samples);
     metrics.set("time/val_s", started.elapsed().as_secs_f64());
-    Ok(Validation { metrics, examples: episodes.into_iter().step_by(samples).take(EXAMPLES).cloned().collect() })
+    let examples = episodes.into_iter().step_by(samples).take(EXAMPLES).cloned().collect();
+    Ok((rollouts, Validation { metrics, examples }))
 }
 
 /// `episodes` holds `samples` in a row for each task. Failed ones are counted, and enter no mean.

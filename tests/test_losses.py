@@ -1,0 +1,100 @@
+"""Every loss, aggregation and correction, through the real binary, against PyTorch's autograd."""
+
+import copy
+
+import pytest
+import reference
+import torch
+from programs.letters import letters
+from services import serve
+
+LOW, HIGH = 0.9, 1.05
+LOSSES = {
+    "importance_sampling": lambda current, old, advantage: -(current - old).exp() * advantage,
+    "ppo": lambda current, old, advantage: reference.ppo(current, old, advantage, LOW, HIGH),
+    "cispo": lambda current, old, advantage: -(current - old).exp().clamp(LOW, HIGH).detach() * current * advantage,
+}
+AGGREGATIONS = {
+    "token-mean": lambda losses: torch.cat(losses).mean(),
+    "seq-mean-token-sum": lambda losses: torch.stack([it.sum() for it in losses]).mean(),
+    "seq-mean-token-mean": lambda losses: torch.stack([it.mean() for it in losses]).mean(),
+}
+# Some rollouts split into three rows, and the others stay one.
+AGENT = """
+    reply = chat(given["instruction"])
+    if len(reply["content"].encode()) % 2:
+        chat("A second row", max_tokens=3)
+        chat("A third row", max_tokens=5)
+"""
+
+
+@pytest.mark.parametrize(
+    ("loss", "aggregation", "kl_beta", "tis_mode"),
+    [
+        ("ppo", "token-mean", 0, None),
+        ("importance_sampling", "seq-mean-token-sum", 0, "token"),
+        ("cispo", "seq-mean-token-mean", 0, None),
+        ("ppo", "seq-mean-token-mean", 0.5, "sequence"),
+    ],
+)
+def test_two_minibatches_move_the_weights_as_pytorch_does(run, script, loss, aggregation, kl_beta, tis_mode):
+    settings = {"loss": loss, "loss_agg_mode": aggregation, "kl_beta": kl_beta, "tis_mode": tis_mode or "null"}
+    settings |= {"eps_clip": 1 - LOW, "eps_clip_high": HIGH - 1, "minibatches": 2}
+    run.train(
+        *(f"algorithm.{key}={value}" for key, value in settings.items()), agent=script(AGENT), max_steps=2, save_freq=1
+    )
+
+    model, base = reference.load(run.flags["model"], run.checkpoint(1)), reference.load(run.flags["model"])
+    sampler, optimizer = copy.deepcopy(model), reference.restored_optimizer(model, run.checkpoint(1), run.flags["lr"])
+    groups, values, norms = list(reference.grpo_groups(run, 2)), [], []
+    assert {len(traces) for group in groups for traces, _ in group} == {1, 3}
+    for group in groups:
+        losses = []
+        for traces, advantage in group:
+            current, old, original = (
+                torch.cat([reference.logprobs(it, t) for t in traces]) for it in (model, sampler, base)
+            )
+            losses.append(LOSSES[loss](current, old.detach(), advantage - kl_beta * (old - original).detach()))
+        optimizer.zero_grad()
+        values.append(AGGREGATIONS[aggregation](losses))
+        values[-1].backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+
+    before, after = reference.saved_weights(run.checkpoint(1)), reference.saved_weights(run.checkpoint(2))
+    moves = ({name: it[name] - before[name] for name in before} for it in (after, reference.trained_parameters(model)))
+    metrics = run.metrics[1]
+    assert reference.relative_error(*moves) < 2e-3
+    assert metrics["loss"] == pytest.approx(sum(values).item() / 2, rel=1e-3, abs=1e-5)
+    assert metrics["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-3)
+    assert (metrics["clip_fraction"] > 0) == (loss != "importance_sampling")
+
+
+def test_groups_with_equal_rewards_count_in_the_mean(run):
+    with serve(lambda task, episode: task["id"] == "t2" or letters(task, episode)) as evaluator:
+        run.train("data.shuffle=false", "training.max_grad_norm=null", evaluator=evaluator, max_steps=2, save_freq=1)
+    model = reference.load(run.flags["model"], run.checkpoint(1))
+    scored = [pair for group in reference.grpo_groups(run, 2) for pair in group]
+    torch.cat([-advantage * reference.logprobs(model, trace) for (trace,), advantage in scored]).mean().backward()
+    expected = {name: parameter.grad for name, parameter in reference.trained_parameters(model).items()}
+    assert reference.relative_error(reference.applied_gradient(run.checkpoint(1), run.checkpoint(2)), expected) < 1e-3
+    assert run.metrics[1]["tokens/backward"] < run.metrics[1]["tokens/trained"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"), [("linear", [0.5, 1, 1, 2 / 3, 1 / 3]), ("cosine", [0.5, 1, 1, 0.75, 0.25])]
+)
+def test_the_rate_warms_up_and_falls(run, schedule, factors):
+    run.train(f"training.lr_schedule={schedule}", "training.warmup_steps=2", max_steps=5)
+    assert run.series("lr") == pytest.approx([0.01 * factor for factor in factors])
+
+
+def test_uniform_groups_are_replaced_and_episodes_can_be_dropped_by_how_they_ended(run):
+    with serve(lambda task, episode: task["id"] in ("t0", "t2") or letters(task, episode)) as evaluator:
+        settings = ["data.shuffle=false", "algorithm.filter_uniform_groups=true"]
+        run.train(*settings, "algorithm.drop_terminations=[max_response_length_exceeded]", evaluator=evaluator)
+    (metrics,), episodes = run.metrics, run.episodes(1)
+    assert [episode["task"]["id"] for episode in episodes[::4]] == ["t1", "t3", "t0", "t2"]
+    assert metrics["episodes/filtered"] == 8
+    cut = [episode for episode in episodes if episode["termination_reason"] == "max_response_length_exceeded"]
+    assert cut and all(episode["trajectories"][0]["advantage"] is None for episode in cut)

@@ -1,0 +1,69 @@
+//! A run's metrics and episodes, and how a resume takes them back to its step.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::{RunFolder, numbered, tensorboard};
+use crate::episode::Episode;
+use crate::metrics::Metrics;
+
+impl RunFolder {
+    pub(super) fn metrics_file(&self) -> PathBuf {
+        self.path.join("metrics.jsonl")
+    }
+
+    /// Keeps the logs up to `step`, or none. The event file is written afresh from what is kept.
+    pub(super) fn trim_logs(&self, step: Option<usize>) -> Result<()> {
+        let is_kept = |logged: usize| step.is_some_and(|step| logged <= step);
+        let metrics = File::options().read(true).append(true).create(true).open(self.metrics_file())?;
+        let (mut kept_bytes, mut events) = (0, tensorboard::header());
+        for line in BufReader::new(&metrics).split(b'\n') {
+            let line = line?;
+            // A crash can leave half a line.
+            let figures: Value = serde_json::from_slice(&line).unwrap_or_default();
+            if !figures["step"].as_u64().is_some_and(|logged| is_kept(logged as usize)) {
+                break;
+            }
+            kept_bytes += line.len() as u64 + 1;
+            events.extend(tensorboard::event(&figures));
+        }
+        metrics.set_len(kept_bytes)?;
+        fs::create_dir_all(self.events.parent().unwrap_or(&self.path))?;
+        fs::write(&self.events, events)?;
+        for prefix in ["step-", "val-step-"] {
+            let mut all = numbered(&self.path.join("episodes"), prefix, ".jsonl")?.into_iter();
+            all.try_for_each(|(logged, path)| if is_kept(logged) { Ok(()) } else { fs::remove_file(path) })?;
+        }
+        Ok(())
+    }
+
+    pub fn log_metrics(&self, metrics: &Metrics) -> Result<()> {
+        let mut figures = serde_json::to_value(metrics)?;
+        figures["timestamp"] = rllm_gateway::internal::unix_now().into();
+        append(&self.events, &tensorboard::event(&figures))?;
+        append(&self.metrics_file(), format!("{figures}\n").as_bytes())
+    }
+
+    /// `name` is `step-N` or `val-step-N`.
+    pub fn log_episodes(&self, name: &str, episodes: &[&Episode]) -> Result<()> {
+        let path = self.path.join("episodes").join(format!("{name}.jsonl"));
+        let write = || {
+            let mut file = BufWriter::new(File::create(&path)?);
+            for episode in episodes {
+                serde_json::to_writer(&mut file, episode)?;
+                file.write_all(b"\n")?;
+            }
+            file.flush()
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn append(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = File::options().append(true).open(path).and_then(|mut file| file.write_all(bytes));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
