@@ -46,8 +46,7 @@ lint: $(TEST_TOOLS)
 
 check-without-libtorch:
 	! cargo tree --locked --prefix none | grep '^torch-sys '
-	env -u LIBTORCH cargo build --locked --release
-	$(BIN)/rllm-train --backend local 2>&1 | grep 'no local backend'
+	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run.
 interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES)

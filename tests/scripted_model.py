@@ -9,6 +9,12 @@ from tiny_models import make_tokenizer as byte_level
 from tokenizers import AddedToken
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+OWN_TEMPLATES = {
+    # The system message is always put into the last turn.
+    "moving_system": "{% for message in messages if message.role != 'system' %}<|im_start|>"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+    "{{ message.content }}<|im_end|>{% endfor %}<|im_start|>"
+}
 LLAMA_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"]
 
 
@@ -16,15 +22,13 @@ LLAMA_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>",
 def make_tokenizer(template, root):
     """A byte-level tokenizer with one of the real templates that TRL ships and its tokens."""
     tokenizer = byte_level()
-    tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
+    tokenizer.chat_template = OWN_TEMPLATES.get(template) or (TEMPLATES / f"{template}.jinja").read_text()
     if template.startswith("qwen"):
         markup = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
         tokenizer.add_tokens([AddedToken(token, normalized=False) for token in markup])
     elif template.startswith("llama"):
         special = {"bos_token": LLAMA_TOKENS[0], "eos_token": "<|eot_id|>", "extra_special_tokens": LLAMA_TOKENS}
         tokenizer.add_special_tokens(special)
-    elif template.startswith("mistral"):
-        tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     tokenizer.save_pretrained(root / template)
     return tokenizer, root / template
 

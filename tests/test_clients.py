@@ -164,3 +164,13 @@ def test_errors_come_in_each_dialect_before_and_during_a_stream(gateway, worker)
         message(anthropic_client(gateway), False, messages=HELLO)
     assert caught.value.body == {"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down"}}
     assert gateway.http.post("/sessions/s/messages", content="[").json()["type"] == "error"
+
+
+def test_what_a_dialect_cannot_carry_is_refused_or_put_into_words(gateway, worker):
+    request = {"messages": HELLO, "system": "x-anthropic-billing-header: cch=1\nBe brief."}
+    assert gateway.http.post("/sessions/s/v1/messages", json={**request, "n": 2}).status_code == 400
+    failed = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "is_error": True}]}
+    gateway.post("/sessions/s/v1/messages", **{**request, "messages": [failed]})
+    assert [message["content"] for message in worker.requests[0]["messages"]] == ["Be brief.", "The tool failed."]
+    item = gateway.post("/sessions/s/v1/responses", input="Hi")["output"][0]["id"]
+    assert gateway.http.post("/sessions/s/v1/responses", json={"input": [{"id": item}] * 10_001}).status_code == 413

@@ -44,8 +44,9 @@ def test_only_delivered_replies_are_trained(run, script):
         import socket
         host, path = os.environ["OPENAI_BASE_URL"].removeprefix("http://").split("/", 1)
         body = json.dumps({"messages": [{"role": "user", "content": "timed out"}], "stream": True, "n": 16})
+        head = f"POST /{path}/chat/completions HTTP/1.1\\r\\ncontent-length: {len(body)}\\r\\n\\r\\n"
         with socket.create_connection(host.split(":")) as impatient:
-            impatient.sendall(f"POST /{path}/chat/completions HTTP/1.1\\r\\ncontent-length: {len(body)}\\r\\n\\r\\n{body}".encode())
+            impatient.sendall((head + body).encode())
             impatient.recv(1)
         for prompt in ["timed out", "twice", "twice"]:
             chat(prompt, max_tokens=8)
@@ -133,13 +134,16 @@ def test_an_agent_sees_no_answer_no_key_of_ours_and_no_management_route(run, scr
             status = urllib.request.urlopen(request).status
         except urllib.error.HTTPError as error:
             status = error.code
-        print(json.dumps([list(given["metadata"]), status, "secret" in str(os.environ)]))
+        print(json.dumps([given["metadata"], status, "secret" in str(os.environ)]))
     """)
     evaluator = script("print('answer' in given['task']['metadata'] and os.environ['OPENAI_API_KEY'] == 'secret')")
     secrets = {"OPENAI_API_KEY": "secret", "TINKER_API_KEY": "secret"}
-    run.train(agent=agent, evaluator=evaluator, batch_size=1, group_size=2, env=secrets)
+    write_jsonl(run.flags["train_dataset"], [{"question": "x", "Answer": 1, "extra": {"gold": 1, "hint": 2}}])
+    hidden = "data.hidden_fields=[answer, extra.gold]"
+    run.train(hidden, agent=agent, evaluator=evaluator, batch_size=1, group_size=2, env=secrets)
     for episode in run.episodes(1):
-        assert (json.loads(episode["artifacts"]["answer"]), episode["reward"]) == ([["id", "question"], 403, False], 1)
+        assert json.loads(episode["artifacts"]["answer"]) == [{"question": "x", "extra": {"hint": 2}}, 403, False]
+        assert episode["reward"] == 1
     assert (run.metrics[0]["episodes/without_calls"], run.metrics[0]["tokens/trained"]) == (2, 0)
 
 

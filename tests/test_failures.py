@@ -121,3 +121,24 @@ def test_epochs_cover_each_task_and_secrets_stay_out_of_the_saved_settings(run, 
     assert sorted(seen) == sorted("01234" * 2) and run.series("episodes/total") == [16, 16, 8]
     saved = (run.output / "config.yaml").read_text()
     assert "hunter2" not in saved + json.dumps(run.metrics) and "${oc.env:JUDGE_KEY}" in saved
+
+
+def test_a_rollout_that_was_cut_off_is_compared_with_those_that_named_their_trajectory(run, script, tmp_path):
+    agent = script(f"""
+        chat("x")
+        try:
+            os.mkdir("{tmp_path}/first")
+            time.sleep(600)
+        except FileExistsError:
+            episode = {{"trajectories": [{{"name": "solver"}}], "termination_reason": "timeout"}}
+            json.dump(episode, open(os.environ["RLLM_EPISODE_FILE"], "w"))
+    """)
+    settings = ["workflow.timeout_s=2", "workflow.timeout_reward=-1"]
+    run.train(*settings, agent=agent, evaluator="echo 1", batch_size=1, group_size=2)
+    found = [(it["name"], it["reward"], round(it["advantage"])) for e in run.episodes(1) for it in e["trajectories"]]
+    assert sorted(found) == [("solver", -1, -1), ("solver", 1, 1)]
+
+
+def test_solvers_keep_their_own_rewards_when_the_judges_prompt_does_not_fit(run):
+    run.train("data.max_prompt_length=70", agent="solver-judge", evaluator="math", batch_size=1)
+    assert all([it["name"] for it in episode["trajectories"]] == ["solver"] * 2 for episode in run.episodes(1))

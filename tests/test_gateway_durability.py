@@ -46,7 +46,7 @@ def test_sigterm_lets_calls_in_flight_finish(gateway, worker):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path], capture_output=True).returncode:
         pytest.skip("mounting a small disk needs root")
     yield tmp_path
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
@@ -55,10 +55,10 @@ def small_disk(tmp_path):
 def test_a_full_disk_fails_calls_until_there_is_room(small_disk, worker, request):
     gateway = Gateway(small_disk, "--worker", worker.url)
     request.addfinalizer(gateway.kill)
-    long = [{"role": "user", "content": "word " * 4000}]
+    long = [{"role": "user", "content": "word " * 80_000}]
     assert gateway.chat().status_code == 200
     with contextlib.suppress(OSError):
-        (small_disk / "filler").write_bytes(bytes(4 << 20))
+        (small_disk / "filler").write_bytes(bytes(8 << 20))
     reply = gateway.chat(messages=long)
     assert reply.status_code == 507 and "full" in reply.json()["error"]["message"]
     assert "full" in events(gateway.chat(messages=long, stream=True))[-1]["error"]["message"]
@@ -78,7 +78,7 @@ def test_retention_by_age_takes_idle_sessions_only(start_gateway, worker):
 def test_retention_by_size_takes_the_oldest(start_gateway, worker):
     gateway = start_gateway("--worker", worker.url, "--retention-mb", 1)
     for session in range(10):
-        gateway.chat(session, [{"role": "user", "content": "x" * 300_000}])
+        gateway.chat(session, [{"role": "user", "content": "x" * 250_000}])
     wait_until(lambda: gateway.metric("database_bytes") <= 1e6)
     assert [session["session_id"] for session in gateway.get("/sessions")] == ["7", "8", "9"]
 

@@ -233,3 +233,12 @@ def test_other_routes_pass_through_unrecorded(gateway, worker):
     gateway.post("/sessions/s/v1/embeddings", input="text")
     assert (worker.paths, json.loads(worker.body)) == (["/v1/embeddings"], {"input": "text"})
     assert gateway.traces(status="all") == []
+
+
+@pytest.mark.parametrize("owner", ["vllm", "unnamed"])
+def test_an_error_that_quotes_our_field_does_not_turn_token_ids_off(gateway, worker, owner):
+    worker.kind = owner
+    worker.refuse = lambda request: "user" in request and (400, {"error": {"message": f"Bad request: {request}"}})
+    assert gateway.chat(user="bad").status_code == 400
+    gateway.chat(response_format={"type": "json_object"})
+    assert gateway.traces()[0]["completion_token_ids"] == ids() and gateway.traces()[0]["metadata"]["constrained"]

@@ -22,7 +22,7 @@ AGGREGATIONS = {
 # Some rollouts split into three rows, and the others stay one.
 AGENT = """
     reply = chat(given["instruction"])
-    if len(reply["content"].encode()) % 2:
+    if sum(reply["content"].encode()) % 2:
         chat("A second row", max_tokens=3)
         chat("A third row", max_tokens=5)
 """

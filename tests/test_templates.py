@@ -78,7 +78,7 @@ def test_a_template_without_tools_gets_our_format(scripted):
         '<tool_call>\n{"name": "NAME", "arguments": {...}}\n</tool_call><|im_end|>\n'
         "<|im_start|>user\nHello<|im_end|>\n"
         '<|im_start|>assistant\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\n3\n</tool_response>\n<tool_response>\n4\n</tool_response><|im_end|>\n"
+        "<|im_start|>user\nResult: 3\nResult: 4<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
 
@@ -92,7 +92,7 @@ def test_no_system_or_developer_message_is_dropped(scripted, template):
 
 
 def test_a_template_that_rewrites_earlier_turns_is_rendered_in_full_and_says_so(scripted):
-    gateway, model = scripted(["A table", "ok"], "mistral_v3")
+    gateway, model = scripted(["A table", "ok"], "moving_system")
     messages = [*OPENING, gateway.chat(messages=OPENING).json()["choices"][0]["message"], *MORE]
     gateway.chat(messages=messages)
     first, second = gateway.traces()

@@ -115,7 +115,7 @@ mod tests {
             1.0
         );
         assert_eq!(reward(Reference::Choice, "B", json!({"answer": 1, "choices": ["x", "y"]})).await.unwrap(), 1.0);
-        assert_eq!(reward(Reference::Choice, "A", json!({"answer": "y", "choices": ["x", "y"]})).await.unwrap(), 0.0);
+        assert_eq!(reward(Reference::Choice, "B", json!({"answer": "y", "choices": ["x", "y"]})).await.unwrap(), 1.0);
         assert!(reward(Reference::Contains, "anything", json!({"answer": ""})).await.is_err());
     }
 }

@@ -162,10 +162,11 @@ fn parts_of(content: &Value) -> Vec<Value> {
     }
 }
 
-fn function_tool(name: &str, description: &Value, parameters: &Value) -> Value {
+fn function_tool(name: &str, tool: &Value, parameters: &Value) -> Value {
     let mut function = Fields(Map::from_iter([("name".into(), name.into())]));
-    function.set("description", description.clone());
+    function.set("description", tool["description"].clone());
     function.set("parameters", parameters.clone());
+    function.set("strict", tool["strict"].clone());
     json!({"type": "function", "function": function.0})
 }
 

@@ -34,6 +34,10 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "not_found", message)
     }
 
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+    }
+
     pub fn context_length(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
     }

@@ -108,7 +108,8 @@ impl Generation {
         record.metadata.extend(prompt.notes.clone());
         record.metadata.extend(grammar.as_ref().map(|_| ("constrained".into(), true.into())));
         record.is_knowingly_untrainable = grammar.is_some();
-        let (mut tokens, mut cancellers, mut readers) = (SelectAll::new(), Vec::new(), Vec::new());
+        let readers = vec![Reader::new(request, &prompt, policy.tokenizer.tool_format()); request.choices];
+        let (mut tokens, mut cancellers) = (SelectAll::new(), Vec::new());
         for index in 0..request.choices {
             let sampled = policy.sampler.sample(SampleRequest {
                 prompt: prompt.ids.clone(),
@@ -124,7 +125,6 @@ impl Generation {
             let (stream, canceller) = futures::stream::abortable(marked.boxed());
             tokens.push(stream);
             cancellers.push(canceller);
-            readers.push(Reader::new(request, &prompt, policy.tokenizer.tool_format()));
             let untrainable = grammar.as_ref().map(|_| "it was sampled under a grammar".into());
             record.choices.push(Choice { prompt_ids: prompt.ids.clone(), untrainable, ..Choice::default() });
         }

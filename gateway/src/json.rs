@@ -96,6 +96,7 @@ impl<'a> Scanner<'a> {
         Ok(Self { text, at: 0, depth: 0 })
     }
 
+    #[inline(always)]
     fn rest(&self) -> &'a [u8] {
         self.text.as_bytes().get(self.at..).unwrap_or_default()
     }
@@ -105,6 +106,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// The first byte of what comes next.
+    #[inline(always)]
     pub fn peek(&mut self) -> Option<u8> {
         loop {
             match self.text.as_bytes().get(self.at) {
@@ -114,6 +116,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    #[inline(always)]
     fn take(&mut self, byte: u8) -> bool {
         let found = self.peek() == Some(byte);
         self.at += usize::from(found);
@@ -217,6 +220,7 @@ impl<'a> Scanner<'a> {
         Ok(all_fit)
     }
 
+    #[inline(always)]
     pub fn string(&mut self) -> Result<Cow<'a, str>> {
         let (quoted, has_escapes) = self.quoted()?;
         if !has_escapes {
@@ -226,6 +230,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// A string with its quotes, and whether it has escapes.
+    #[inline(always)]
     fn quoted(&mut self) -> Result<(&'a str, bool)> {
         if !self.take(b'"') {
             return self.expected("a string");
@@ -246,6 +251,7 @@ impl<'a> Scanner<'a> {
         Ok((&self.text[start..self.at], has_escapes))
     }
 
+    #[inline(always)]
     fn number(&mut self) -> Result<&'a str> {
         self.peek();
         let start = self.at;
@@ -266,14 +272,19 @@ impl<'a> Scanner<'a> {
         Ok(&self.text[start..self.at])
     }
 
+    #[inline(always)]
     fn digits(&mut self) -> Result<()> {
-        let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
-        self.at += count;
-        if count == 0 { self.expected("a digit") } else { Ok(()) }
+        let start = self.at;
+        while self.rest().first_chunk().is_some_and(|word| leading_digits(word).1 == 8) {
+            self.at += 8;
+        }
+        self.at += self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
+        if self.at == start { self.expected("a digit") } else { Ok(()) }
     }
 }
 
 /// How many bytes come before the first quote, backslash or control character. Looks at eight at a time.
+#[inline(always)]
 fn plain_length(bytes: &[u8]) -> usize {
     let (words, tail) = bytes.as_chunks::<8>();
     for (index, word) in words.iter().enumerate() {
@@ -288,11 +299,18 @@ fn plain_length(bytes: &[u8]) -> usize {
     8 * words.len() + tail.iter().take_while(|&&byte| byte != b'"' && byte != b'\\' && byte >= 0x20).count()
 }
 
+/// Each byte's value as a digit, and how many of the first are digits.
+#[inline(always)]
+fn leading_digits(word: &[u8; 8]) -> (u64, usize) {
+    let digits = u64::from_le_bytes(*word) ^ (ONES * u64::from(b'0'));
+    (digits, ((digits | digits.wrapping_add(ONES * 6)) & (ONES * 0xF0)).trailing_zeros() as usize / 8)
+}
+
 /// A number of up to seven digits that a comma follows, and the length of both. Reads all digits at once.
+#[inline(always)]
 fn digits_and_comma(bytes: &[u8]) -> Option<(u32, usize)> {
     let word = bytes.first_chunk::<8>()?;
-    let digits = u64::from_le_bytes(*word) ^ (ONES * u64::from(b'0'));
-    let count = ((digits | digits.wrapping_add(ONES * 6)) & (ONES * 0xF0)).trailing_zeros() as usize / 8;
+    let (digits, count) = leading_digits(word);
     if count == 0 || word.get(count) != Some(&b',') || (word[0] == b'0' && count > 1) {
         return None;
     }

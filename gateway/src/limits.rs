@@ -7,6 +7,9 @@ pub(crate) const MAX_REPLY_BYTES: usize = 256 << 20;
 pub(crate) const MAX_BODY_BYTES_IN_FLIGHT: usize = 1 << 30;
 /// Well under serde_json's 128, so that a body can still be parsed from inside a trace or an episode.
 pub(crate) const MAX_JSON_DEPTH: usize = 100;
+/// Bounds the values in a body, each of which takes some 70 bytes once it is parsed.
+pub(crate) const MAX_COMMAS: usize = 4_000_000;
+pub(crate) const MAX_ITEM_REFERENCES: usize = 10_000;
 pub(crate) const MAX_ID_BYTES: usize = 1024;
 pub(crate) const MAX_CHOICES: usize = 128;
 pub(crate) const MAX_STOP_STRINGS: usize = 64;

@@ -24,7 +24,7 @@ use crate::config::WorkerKind;
 use crate::error::ApiError;
 use crate::json::Member;
 use crate::reply::Reply;
-use crate::workers::{Failover, Lease};
+use crate::workers::{Failover, Lease, Profile};
 
 /// A worker's answer, from which the client's first byte can be made.
 enum Started {
@@ -37,6 +37,7 @@ pub(crate) async fn forward(mut call: Call, route: Route, members: Vec<Member<'_
     let settings = call.session.settings();
     let started = async {
         let request = Request::new(route, members, &settings.sampling_params)?;
+        call.record.metadata.extend(request.is_constrained().then(|| ("constrained".into(), true.into())));
         let (app, mut failover) = (Arc::clone(&call.app), Failover::default());
         loop {
             let worker = failover.next(&app, &call.session.worker)?;
@@ -64,26 +65,34 @@ pub(crate) async fn forward(mut call: Call, route: Route, members: Vec<Member<'_
 
 /// Tries one worker, again without what it turns out not to take.
 async fn start(call: &mut Call, request: &Request<'_>, worker: Lease) -> Result<Started, ApiError> {
-    let mut without_max_tokens = false;
-    loop {
-        let upstream = Upstream { profile: worker.profile().await, without_max_tokens };
+    let mut upstream = Upstream { profile: worker.profile().await, without_max_tokens: false };
+    let mut is_trying_plain = false;
+    let mut started = loop {
         match ask(call, request, &worker, &upstream).await {
-            Ok(Started::Stream(mut relay, first)) => {
-                relay.lease = Some(worker);
-                return Ok(Started::Stream(relay, first));
-            }
             // Without a limit the server stops at the end of its context, which comes before the limit that it refused.
-            Err(error) if error.is_context_overflow() && request.has_max_tokens() && !without_max_tokens => {
-                without_max_tokens = true;
+            Err(error) if error.is_context_overflow() && request.has_max_tokens() && !upstream.without_max_tokens => {
+                upstream.without_max_tokens = true;
             }
-            Err(error) if refuses_token_ids(&error, upstream.profile.kind) && worker.fall_back_to_plain_openai() => {}
-            outcome => return outcome,
+            Err(error) if may_refuse_token_ids(&error, &upstream.profile) => {
+                Arc::make_mut(&mut upstream.profile).kind = WorkerKind::Openai;
+                is_trying_plain = true;
+            }
+            outcome => break outcome?,
         }
+    };
+    // Only now is it known that the field was the trouble, and not a request that the error merely quoted.
+    if is_trying_plain {
+        worker.fall_back_to_plain_openai();
     }
+    if let Started::Stream(relay, _) = &mut started {
+        relay.lease = Some(worker);
+    }
+    Ok(started)
 }
 
-fn refuses_token_ids(error: &ApiError, kind: WorkerKind) -> bool {
-    kind == WorkerKind::Vllm && matches!(error.status.as_u16(), 400 | 422) && error.message.contains("return_token_ids")
+fn may_refuse_token_ids(error: &ApiError, profile: &Profile) -> bool {
+    let is_guess = profile.kind == WorkerKind::Vllm && !profile.is_kind_known;
+    is_guess && matches!(error.status.as_u16(), 400 | 422) && error.message.contains("return_token_ids")
 }
 
 async fn ask(call: &mut Call, request: &Request<'_>, worker: &Lease, upstream: &Upstream) -> Result<Started, ApiError> {

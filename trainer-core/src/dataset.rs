@@ -7,7 +7,7 @@ mod row;
 mod table;
 
 use std::fs::File;
-use std::io::{BufRead, BufWriter, Write};
+use std::io::{BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use rllm_gateway::internal::{fetch_dataset, text};
 use serde_json::{Map, Value};
 
 pub(crate) use self::order::TaskOrder;
-pub(crate) use self::row::is_same_name;
+pub(crate) use self::row::hide;
 use crate::config::DataConfig;
 use crate::episode::Task;
 use crate::flow::Evaluator;
@@ -63,14 +63,17 @@ impl Dataset {
         let is_named = |endings: &[&str]| {
             path.extension().is_some_and(|it| endings.iter().any(|end| it.eq_ignore_ascii_case(end)))
         };
-        match text::open(path)?.fill_buf()?.trim_ascii_start() {
-            [] => {}
+        let mut opening = Vec::new();
+        text::open(path)?.take(1 << 16).read_to_end(&mut opening)?;
+        match opening.trim_ascii_start() {
+            [] if opening.len() < 1 << 16 => {}
             [b'P', b'A', b'R', b'1', ..] => parquet::read(path, &mut keep)?,
             [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => {
                 bail!("it is compressed or a workbook; unpack it, or save it as CSV")
             }
-            [b'{' | b'[', ..] if !is_named(&["csv", "tsv"]) => json::read(path, &mut keep)?,
-            _ if is_named(&["json", "jsonl", "ndjson"]) => json::read(path, &mut keep)?,
+            [b'[', ..] if !is_named(&["csv", "tsv"]) => json::read_array(text::open(path)?, &mut keep)?,
+            [b'{', ..] => json::read_lines(text::open(path)?, &mut keep)?,
+            _ if is_named(&["json", "jsonl", "ndjson"]) => json::read_lines(text::open(path)?, &mut keep)?,
             _ => table::read(path, config, &mut keep)?,
         }
         ensure!(offsets.len() > 1, "it has no rows");

@@ -11,6 +11,7 @@ use rllm_gateway::GatewayClient;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::enrich::DEFAULT_NAME;
 use crate::config::TrainConfig;
 use crate::episode::{Episode, Task};
 use crate::flow::{AgentFlow, Evaluator};
@@ -46,6 +47,13 @@ pub(crate) struct Rollout {
     pub retries: usize,
 }
 
+/// A step's rollouts so far, which `workflow.max_failed_fraction` is a share of.
+#[derive(Default)]
+pub(crate) struct Tally {
+    planned: usize,
+    failed: usize,
+}
+
 /// The run was asked to stop.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
@@ -56,11 +64,11 @@ impl Runner {
     pub async fn run(
         self: &Arc<Self>,
         phase: Phase,
-        total: usize,
+        (total, tally): (usize, &mut Tally),
         jobs: impl Iterator<Item = Result<Job>>,
     ) -> Result<Vec<Rollout>> {
         let mut running = JoinSet::new();
-        let result = self.stop.run_until_cancelled(self.drive(&mut running, phase, total, jobs)).await;
+        let result = self.stop.run_until_cancelled(self.drive(&mut running, phase, (total, tally), jobs)).await;
         running.shutdown().await;
         result.ok_or(Interrupted)?
     }
@@ -69,11 +77,12 @@ impl Runner {
         self: &Arc<Self>,
         running: &mut JoinSet<Result<(usize, Rollout)>>,
         phase: Phase,
-        total: usize,
+        (total, tally): (usize, &mut Tally),
         jobs: impl Iterator<Item = Result<Job>>,
     ) -> Result<Vec<Rollout>> {
         let workflow = &self.config.workflow;
-        let (mut jobs, mut done, mut failed) = (jobs.enumerate(), Vec::new(), 0);
+        let (mut jobs, mut done) = (jobs.enumerate(), Vec::new());
+        tally.planned += total;
         loop {
             self.progress.phase(phase, done.len(), total);
             for (index, job) in jobs.by_ref().take(workflow.n_parallel_tasks - running.len()) {
@@ -83,11 +92,12 @@ impl Runner {
             let Some(ended) = running.join_next().await else { break };
             let (index, rollout) = ended??;
             if let Some(error) = rollout.error() {
-                failed += 1;
+                tally.failed += 1;
+                let Tally { planned, failed } = *tally;
                 let task = &rollout.episode.task.id;
-                if failed as f64 > workflow.max_failed_fraction * total as f64 {
+                if failed as f64 > workflow.max_failed_fraction * planned as f64 {
                     bail!(
-                        "{failed} of {total} rollouts failed (see `workflow.max_failed_fraction`); on task {task}: {error}"
+                        "{failed} of {planned} rollouts failed (see `workflow.max_failed_fraction`); on task {task}: {error}"
                     );
                 }
                 if failed == 1 {

@@ -135,7 +135,7 @@ impl AgentTrainer {
         settings.admin_key = admin_key.clone();
         // Many agents send a fixed key, or none.
         settings.secret_session_urls = true;
-        settings.drain_timeout = 0.0;
+        settings.drain_timeout = 2.0;
         settings.max_calls_in_flight = settings.max_calls_in_flight.max(16 * self.config.workflow.n_parallel_tasks);
         let gateway = Gateway::start(settings).await?;
         let runner = Runner {

@@ -5,7 +5,7 @@ mod sequence;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use self::sequence::Sequence;
 use crate::advantage::{self, Group};
@@ -26,6 +26,11 @@ struct Measurements {
     steps: usize,
     skipped_steps: usize,
 }
+
+/// Marks an error that came after the weights had begun to change.
+#[derive(Debug, thiserror::Error)]
+#[error("the update failed part of the way through")]
+pub(crate) struct HalfApplied;
 
 /// Sets the rollouts' advantages, and trains on them.
 pub(crate) async fn update(
@@ -61,7 +66,11 @@ pub(crate) async fn update(
     let mut update = Update { backend, config, measured: Measurements::default() };
     update.correct(minibatches.iter_mut().flatten().collect()).await?;
     for minibatch in minibatches {
-        update.step(minibatch, adam).await?;
+        let has_moved = update.measured.steps > 0;
+        update
+            .step(minibatch, adam)
+            .await
+            .map_err(|error| if has_moved { error.context(HalfApplied) } else { error })?;
     }
     update.measured.report(metrics);
     Ok(())
@@ -148,7 +157,7 @@ impl Update<'_> {
         self.measured.losses.push(scored().map(|(target, logprob)| loss.value(*logprob, target)).sum());
         self.measured.clipped.extend(scored().map(|(target, logprob)| f64::from(loss.is_clipped(*logprob, target))));
         self.measured.backward_tokens += scored().count();
-        match self.backend.optim_step(adam).await? {
+        match self.backend.optim_step(adam).await.context(HalfApplied)? {
             Some(norm) if !norm.is_finite() => {
                 tracing::warn!("a gradient was not finite, and was not applied");
                 self.measured.skipped_steps += 1;

@@ -29,14 +29,20 @@ impl AgentFlow for SolverJudge {
             LABELS.iter().zip(&solutions).map(|(label, solution)| format!("{label}: {}\n", solution.text().trim()));
         let question = format!("{}\n{}Which is right, A or B?", task.text(), String::from_iter(listed));
         let instruction = json!({"role": "system", "content": "Answer with one letter."});
+        let mut solvers = Episode::with_answer("");
+        solvers.trajectories.extend(solutions.iter().map(|solution| trajectory("solver", solution, solution.text())));
         let verdict =
-            self.ask("judge", config, vec![instruction, json!({"role": "user", "content": question})]).await?;
+            match self.ask("judge", config, vec![instruction, json!({"role": "user", "content": question})]).await {
+                // Each solver still gets its own reward.
+                Err(error) if error.to_string().contains("context_length_exceeded") => return Ok(solvers),
+                verdict => verdict?,
+            };
         let mut words = verdict.text().split(|letter: char| !letter.is_alphanumeric());
         let picked = words.find_map(|word| LABELS.iter().position(|label| *label == word));
         let answer = picked.map_or("", |index| solutions[index].text());
 
         let mut episode = Episode::with_answer(answer);
-        episode.trajectories.extend(solutions.iter().map(|solution| trajectory("solver", solution, solution.text())));
+        episode.trajectories = solvers.trajectories;
         episode.trajectories.push(trajectory("judge", &verdict, answer));
         episode.metrics.insert("judge_picked".into(), f64::from(picked.is_some()));
         Ok(episode)

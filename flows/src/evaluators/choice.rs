@@ -7,10 +7,12 @@ use super::{last_boxed, pattern, text_of};
 
 /// The letter that a reference stands for: itself, or its place in `choices`, given by index from 0 or by text.
 pub(super) fn letter_of(reference: &str, task: &Task) -> Result<String> {
-    if let Some(letter) = lone_letter(reference) {
+    let choices = ["choices", "options"].iter().find_map(|name| task.metadata.get(*name)?.as_array());
+    let is_label =
+        |letter: &String| ('A'..='Z').take(choices.map_or(26, Vec::len)).any(|label| letter.starts_with(label));
+    if let Some(letter) = lone_letter(reference).filter(is_label) {
         return Ok(letter);
     }
-    let choices = ["choices", "options"].iter().find_map(|name| task.metadata.get(*name)?.as_array());
     let is_index = task.metadata.get("answer").is_some_and(serde_json::Value::is_u64);
     let by_text = choices.filter(|_| !is_index).and_then(|all| all.iter().position(|it| text_of(it) == reference));
     let index = by_text.or_else(|| reference.parse().ok()).filter(|index| *index < choices.map_or(0, Vec::len));

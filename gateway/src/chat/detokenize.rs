@@ -3,7 +3,7 @@
 use super::Vocabulary;
 use crate::error::ApiError;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Detokenizer {
     /// The last tokens whose text went out, then those whose text has not.
     window: Vec<u32>,

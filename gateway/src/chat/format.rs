@@ -155,7 +155,8 @@ fn write_out_tools(messages: Vec<Message>, tools: &[Value]) -> Vec<Message> {
         }
         let is_result = message.role == Role::Tool;
         if is_result {
-            message = Message::new(Role::User, format!("<tool_response>\n{}\n</tool_response>", message.content));
+            // Not in tags: small models take a second pair for the first, and write it in their own turns.
+            message = Message::new(Role::User, format!("Result: {}", message.content));
         }
         match plain.last_mut().filter(|_| is_result && follows_result) {
             Some(results) => results.content.extend(["\n", &message.content]),

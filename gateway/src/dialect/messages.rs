@@ -17,7 +17,12 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 pub(super) fn to_chat(fields: &mut Fields, ignored: &mut Vec<String>) -> Result<MessagesReply, ApiError> {
     let mut transcript = Transcript::default();
     let mut system = parts_of(&fields.remove("system"));
-    system.retain(|block| !block["text"].as_str().is_some_and(|text| text.starts_with(BILLING_HEADER)));
+    for text in system.iter_mut().filter_map(|block| block.get_mut("text")) {
+        if let Some(header) = text.as_str().filter(|text| text.starts_with(BILLING_HEADER)) {
+            *text = header.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).into();
+        }
+    }
+    system.retain(|block| block["text"] != "");
     if !system.is_empty() {
         transcript.push("system", system.iter().map(part).collect::<Result<_, _>>()?);
     }
@@ -34,7 +39,7 @@ pub(super) fn to_chat(fields: &mut Fields, ignored: &mut Vec<String>) -> Result<
     for tool in fields.take::<Vec<Value>>("tools")?.unwrap_or_default() {
         match tool["name"].as_str() {
             Some(name) if tool["input_schema"].is_object() => {
-                tools.push(function_tool(name, &tool["description"], &tool["input_schema"]))
+                tools.push(function_tool(name, &tool, &tool["input_schema"]))
             }
             _ if let Some(hosted) = tool["type"].as_str() => ignored.push(format!("tool {hosted}")),
             _ => return Err(ApiError::invalid("each of `tools` needs a `name` and an `input_schema`")),
@@ -43,7 +48,8 @@ pub(super) fn to_chat(fields: &mut Fields, ignored: &mut Vec<String>) -> Result<
     fields.set("tools", tools.into());
     let choice = fields.remove("tool_choice");
     let chat_choice = match choice["type"].as_str() {
-        None => Value::Null,
+        None if choice.is_null() => Value::Null,
+        None => return Err(ApiError::invalid("`tool_choice` must be an object with a `type`")),
         Some("any") => json!("required"),
         Some("tool") => json!({"type": "function", "function": {"name": choice["name"]}}),
         Some(other) => json!(other),
@@ -58,7 +64,10 @@ pub(super) fn to_chat(fields: &mut Fields, ignored: &mut Vec<String>) -> Result<
         fields
             .set("response_format", json!({"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}));
     }
-    if fields.remove("thinking")["type"] == "disabled" {
+    let thinking = fields.remove("thinking");
+    ignored.extend(thinking.get("budget_tokens").map(|_| "thinking.budget_tokens".into()));
+    ignored.extend(output.get("effort").map(|_| "output_config.effort".into()));
+    if thinking["type"] == "disabled" {
         fields.set("reasoning_effort", json!("none"));
     }
     ignored.extend((!fields.remove("context_management").is_null()).then(|| "context_management".into()));
@@ -85,7 +94,11 @@ fn add_message(transcript: &mut Transcript, message: &Value) -> Result<(), ApiEr
             }
             ("assistant", _) => return Err(unsupported("an assistant's block", &block["type"])),
             (_, "tool_result") => {
-                let result = parts_of(&block["content"]).iter().map(part).collect::<Result<_, _>>()?;
+                let mut result: Vec<Value> = parts_of(&block["content"]).iter().map(part).collect::<Result<_, _>>()?;
+                // Chat Completions has no flag for it.
+                if block["is_error"] == true {
+                    result.insert(0, text_part(&"The tool failed.".into())?);
+                }
                 transcript.push_result(&block["tool_use_id"], result);
             }
             _ => parts.push(part(block)?),

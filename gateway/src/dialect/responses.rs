@@ -52,7 +52,7 @@ pub(super) fn to_chat(
             match (tool["type"].as_str(), tool["name"].as_str()) {
                 (Some("function"), Some(name)) => {
                     let flat = flat_name(namespace, name);
-                    tools.push(function_tool(&flat, &tool["description"], &tool["parameters"]));
+                    tools.push(function_tool(&flat, &tool, &tool["parameters"]));
                     reply.namespaced.extend(namespace.map(|namespace| (flat, (namespace.into(), name.into()))));
                 }
                 (Some("function" | "custom") | None, _) => {

@@ -45,6 +45,10 @@ pub(super) fn for_request(
     grammar += "thinking[lazy]: /(?s:.*)<\\/think>/\n";
     for (index, (_, schema, _)) in options.iter().enumerate() {
         let mut schema = if schema.is_object() { Value::clone(schema) } else { json!({"type": "object"}) };
+        // A schema allows keys that it does not list, but nobody wants them, and a model can make them up for ever.
+        if schema["properties"].is_object() && schema["additionalProperties"].is_null() {
+            schema["additionalProperties"] = false.into();
+        }
         // With free white space, a model can fill its whole reply with it.
         schema["x-guidance"] = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
         grammar += &format!("json{index}: %json {schema}\n");

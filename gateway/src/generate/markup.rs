@@ -23,6 +23,7 @@ enum Place {
     Calls,
 }
 
+#[derive(Clone)]
 pub(super) struct Markup {
     place: Place,
     /// Text whose meaning depends on what follows.

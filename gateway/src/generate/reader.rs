@@ -16,6 +16,7 @@ use crate::chat::{Detokenizer, ToolFormat, Vocabulary};
 use crate::error::ApiError;
 use crate::sampler::{Finish, SampledToken};
 
+#[derive(Clone)]
 pub(super) struct Reader {
     detokenizer: Detokenizer,
     stop: StopStrings,

@@ -1,5 +1,6 @@
 //! Finds stop strings in text that arrives in pieces.
 
+#[derive(Clone)]
 pub(super) struct StopStrings {
     strings: Vec<String>,
     /// Text that may turn out to begin a stop string.

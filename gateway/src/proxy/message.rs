@@ -5,9 +5,6 @@ use serde_json::{Map, Value, json};
 use crate::call::Choice;
 use crate::json::{JsonError, Scanner, lossy};
 
-/// Keeps a stray `index` from making room for billions of calls.
-const MAX_TOOL_CALLS: usize = 4096;
-
 type Message = Map<String, Value>;
 
 pub(super) fn parse_object(json: &[u8]) -> Message {
@@ -59,16 +56,21 @@ fn append_tool_call(message: &mut Message, piece: Value) {
     else {
         return;
     };
-    // Some servers give no index, or 0 to every call. A new id is a new call in any case.
-    let id = piece.get("id").filter(|id| id.as_str().is_some_and(|id| !id.is_empty())).cloned();
-    let stated = piece.shift_remove("index").and_then(|index| index.as_u64()).map(|index| index as usize);
-    let index = stated.unwrap_or(calls.len().saturating_sub(1)).min(MAX_TOOL_CALLS);
-    let is_other = |call: &Value| call["id"].is_string() && id.as_ref().is_some_and(|id| call["id"] != *id);
-    let index = if calls.get(index).is_some_and(is_other) { calls.len() } else { index };
-    calls.resize_with(calls.len().max(index + 1), || json!({}));
-    if let Value::Object(call) = &mut calls[index] {
-        piece.into_iter().for_each(|(key, value)| merge(call, &key, value));
+    // Some servers give no index, or 0 to every call, or an id only at first. A piece goes to the last call that it fits.
+    piece.retain(|key, value| !value.is_null() && (key != "id" || value != ""));
+    let fits = |call: &&mut Value| {
+        ["index", "id"].iter().all(|key| call.get(key).zip(piece.get(*key)).is_none_or(|(a, b)| a == b))
+    };
+    match calls.iter_mut().rfind(fits) {
+        Some(Value::Object(call)) => piece.into_iter().for_each(|(key, value)| merge(call, &key, value)),
+        _ => calls.push(piece.into()),
     }
+}
+
+/// Takes away what was only needed to assemble the message.
+pub(super) fn finish(message: &mut Message) {
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    calls.filter_map(Value::as_object_mut).for_each(|call| _ = call.shift_remove("index"));
 }
 
 /// Text and lists grow. Labels, which some servers repeat in every piece, do not.
@@ -101,13 +103,15 @@ mod tests {
             json!({"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "arguments": "}"}}]}),
             json!({"tool_calls": [{"function": {"arguments": "]"}}]}),
             json!({"tool_calls": [{"index": 0, "id": "c", "function": {"name": "h"}}]}),
+            json!({"tool_calls": [{"index": 0, "id": "", "function": {"arguments": "1"}}]}),
         ];
         let mut message = Message::new();
         deltas.iter().for_each(|delta| append_delta(&mut message, delta.to_string().as_bytes()).unwrap());
+        finish(&mut message);
         let calls = json!([
             {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}},
             {"id": "b", "function": {"name": "g", "arguments": "[]"}},
-            {"id": "c", "function": {"name": "h"}},
+            {"id": "c", "function": {"name": "h", "arguments": "1"}},
         ]);
         assert_eq!(
             Value::from(message),

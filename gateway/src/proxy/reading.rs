@@ -91,6 +91,7 @@ impl Reading {
             choice.prompt_ids =
                 if is_last { std::mem::take(&mut self.shared_prompt) } else { self.shared_prompt.clone() };
         }
+        record.choices.iter_mut().for_each(|choice| message::finish(&mut choice.message));
         record.usage = Some(self.usage.counts(count));
         record.is_knowingly_untrainable = self.kind == WorkerKind::Openai;
         check::mark_untrainable(record, self.usage, self.has_bad_ids);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value, json};
 
 use super::reading::Visible;
@@ -53,13 +53,13 @@ impl<'a> Request<'a> {
         request.stream = request.field("stream")?.unwrap_or(false);
         request.wants_usage = request.field::<Value>("stream_options")?.is_some_and(|it| it["include_usage"] == true);
         request.wants_logprobs = request.raw("logprobs").is_some_and(|asked| asked != b"false");
-        let prompts = match route {
-            Route::Chat => 1,
-            Route::Completions => match request.field("prompt")? {
-                Some(Value::Array(prompts)) if prompts.first().is_some_and(|first| !first.is_number()) => prompts.len(),
-                _ => 1,
-            },
+        let is_batch = |prompt: &&[u8]| {
+            let first = prompt.strip_prefix(b"[").and_then(|list| list.trim_ascii_start().first());
+            route == Route::Completions && matches!(first, Some(b'"' | b'['))
         };
+        let batch =
+            request.raw("prompt").filter(is_batch).and_then(|it| serde_json::from_slice::<Vec<IgnoredAny>>(it).ok());
+        let prompts = batch.map_or(1, |prompts| prompts.len());
         request.choices = request.field("n")?.unwrap_or(1_usize).saturating_mul(prompts);
         if !(1..=MAX_CHOICES).contains(&request.choices) {
             return Err(ApiError::invalid(format!("`n` times the number of prompts must be from 1 to {MAX_CHOICES}")));
@@ -82,6 +82,16 @@ impl<'a> Request<'a> {
             None => self.raw(name).map_or(Ok(None), serde_json::from_slice),
         };
         value.map_err(|error| ApiError::invalid(format!("`{name}`: {error}")))
+    }
+
+    /// Whether it asks the worker to sample under a grammar.
+    pub fn is_constrained(&self) -> bool {
+        let value = |name| self.field::<Value>(name).ok().flatten();
+        value("response_format").is_some_and(|format| format["type"] != "text")
+            || value("tool_choice").is_some_and(|choice| choice != "auto" && choice != "none")
+            || ["structured_outputs", "grammar", "json_schema", "regex", "ebnf"]
+                .iter()
+                .any(|name| self.raw(name).is_some())
     }
 
     pub fn has_max_tokens(&self) -> bool {

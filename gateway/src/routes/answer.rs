@@ -12,6 +12,7 @@ use super::{Result, body, ok};
 use crate::app::App;
 use crate::call::Call;
 use crate::dialect::{self, Dialect, Earlier, Translated};
+use crate::error::ApiError;
 use crate::generate::{self, Policy};
 use crate::json::Member;
 use crate::proxy::{self, Route};
@@ -38,6 +39,10 @@ pub(super) async fn answer(app: Arc<App>, target: Target, head: Parts, admitted:
 
     let scope = is_named.then(|| session.uid.clone());
     let mut translated = translate(&app, dialect, scope, body.clone(), policy.is_some()).await?;
+    if session.settings().sampling_params.get("n").or(translated.chat.get("n")).is_some_and(|n| !n.is_null() && n != 1)
+    {
+        return Err(ApiError::unsupported("`n` is not supported on this route, whose replies have one choice"));
+    }
     if let Endpoint::CountTokens(_) = target.endpoint {
         return ok(dialect.token_count(Box::pin(count_tokens(&app, &session, policy, translated.chat)).await?));
     }
@@ -84,9 +89,10 @@ async fn translate(
     body: Bytes,
     is_rendered: bool,
 ) -> Result<Translated> {
+    let _slot = app.tokenizer_slots.acquire().await.map_err(ApiError::internal)?;
     let app = Arc::clone(app);
-    let work = move || dialect.translate(&body, &Earlier { store: &app.store, session: scope.as_deref() }, is_rendered);
-    tokio::task::spawn_blocking(work).await.map_err(crate::error::ApiError::internal)?
+    let work = move || dialect.translate(&body, &Earlier::new(&app.store, scope.as_deref()), is_rendered);
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
 }
 
 async fn count_tokens(app: &App, session: &Arc<Session>, policy: Option<Arc<Policy>>, chat: Value) -> Result<usize> {

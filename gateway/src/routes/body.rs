@@ -13,7 +13,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::Result;
 use crate::app::App;
 use crate::error::ApiError;
-use crate::limits::MAX_BODY_BYTES;
+use crate::limits::{MAX_BODY_BYTES, MAX_COMMAS};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -65,13 +65,15 @@ pub(super) fn discard(mut body: Incoming) {
 
 fn check_size(bytes: u64) -> Result<()> {
     if bytes > MAX_BODY_BYTES as u64 {
-        let message = format!("the request's body is larger than {} MiB", MAX_BODY_BYTES >> 20);
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+        return Err(ApiError::too_large(format!("the request's body is larger than {} MiB", MAX_BODY_BYTES >> 20)));
     }
     Ok(())
 }
 
 pub(super) fn members(body: &[u8]) -> Result<Vec<crate::json::Member<'_>>> {
+    if body.len() > MAX_COMMAS && memchr::memchr_iter(b',', body).count() > MAX_COMMAS {
+        return Err(ApiError::too_large(format!("the request's body has more than {MAX_COMMAS} commas")));
+    }
     crate::json::members(body).map_err(|error| ApiError::invalid(format!("the body is not a JSON object: {error}")))
 }
 

@@ -98,5 +98,5 @@ fn session_uid(target: &Target, caller: Caller, headers: &HeaderMap) -> Result<O
 fn session_continued(app: &App, target: &Target, body: &[u8]) -> Option<String> {
     let members = (target.endpoint.dialect() == Dialect::Responses).then(|| body::members(body))?.ok()?;
     let id = crate::json::lossy(members.iter().rfind(|member| member.key == "previous_response_id")?.value);
-    Some(Earlier { store: &app.store, session: None }.trace(id.as_str()?).ok()?.session_uid)
+    Some(Earlier::new(&app.store, None).trace(id.as_str()?).ok()?.session_uid)
 }

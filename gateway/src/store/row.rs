@@ -63,8 +63,11 @@ pub(super) fn status_code(status: TraceStatus) -> i64 {
 
 impl NewTrace {
     pub(super) fn token_bytes(&self) -> Vec<u8> {
-        let ids = self.prompt_ids.iter().chain(&self.completion_ids);
-        ids.map(|id| id.to_le_bytes()).collect::<Vec<_>>().into_flattened()
+        let mut bytes = Vec::with_capacity(self.prompt_ids.len() + self.completion_ids.len());
+        for ids in [&self.prompt_ids, &self.completion_ids] {
+            bytes.extend(ids.iter().map(|id| id.to_le_bytes()));
+        }
+        bytes.into_flattened()
     }
 
     pub(super) fn logprob_bytes(&self) -> Vec<u8> {

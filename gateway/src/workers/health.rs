@@ -32,12 +32,14 @@ pub(super) async fn detect(worker: &Worker) {
     let Some(listing) = ask(worker, worker.api_url() + "/models").await else { return };
     let models = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
     let first = &listing["data"][0];
-    let kind = worker.config.kind.unwrap_or(match first["owned_by"].as_str() {
-        Some("sglang") => WorkerKind::Sglang,
-        Some("llamacpp") => WorkerKind::Llamacpp,
-        Some("openai" | "openai-internal" | "system") => WorkerKind::Openai,
-        _ => WorkerKind::Vllm,
+    let named = worker.config.kind.or(match first["owned_by"].as_str() {
+        Some("vllm") => Some(WorkerKind::Vllm),
+        Some("sglang") => Some(WorkerKind::Sglang),
+        Some("llamacpp") => Some(WorkerKind::Llamacpp),
+        Some("openai" | "openai-internal" | "system") => Some(WorkerKind::Openai),
+        _ => None,
     });
+    let kind = named.unwrap_or(WorkerKind::Vllm);
     let context_length = match kind {
         WorkerKind::Llamacpp => ask(worker, worker.root_url() + "/props")
             .await
@@ -46,6 +48,7 @@ pub(super) async fn detect(worker: &Worker) {
     };
     *worker.profile.write() = Arc::new(Profile {
         kind,
+        is_kind_known: named.is_some(),
         models: models.iter().filter_map(|model| model["id"].as_str().map(String::from)).collect(),
         context_length: context_length.map(|length| length as usize),
         is_detected: true,
@@ -56,7 +59,7 @@ pub(super) async fn detect(worker: &Worker) {
 async fn ask(worker: &Worker, url: String) -> Option<Value> {
     match tokio::time::timeout(DETECTION_TIMEOUT, async { worker.get(&url).await?.whole().await }).await.ok()? {
         Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
-        Err(error) if (502..=504).contains(&error.status.as_u16()) => None,
+        Err(error) if matches!(error.status.as_u16(), 408 | 429 | 500 | 502..) => None,
         Err(_) => Some(Value::Null),
     }
 }

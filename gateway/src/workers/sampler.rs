@@ -159,13 +159,17 @@ struct Source {
     ready: VecDeque<SampledToken>,
     taken: usize,
     prompt: Vec<u32>,
-    stop_tokens: Vec<u32>,
 }
 
 impl Source {
     fn new(request: &SampleRequest) -> Self {
-        let (prompt, stop_tokens) = (request.prompt.clone(), request.stop_tokens.clone());
-        Self { relay: None, record: Record::default(), ready: VecDeque::new(), taken: 0, prompt, stop_tokens }
+        Self {
+            relay: None,
+            record: Record::default(),
+            ready: VecDeque::new(),
+            taken: 0,
+            prompt: request.prompt.clone(),
+        }
     }
 
     async fn next(&mut self) -> Result<Option<SampledToken>, ApiError> {
@@ -202,7 +206,7 @@ impl Source {
         }
         let available = if has_ended { ids.len() } else { ids.len().saturating_sub(1) };
         for (position, id) in ids.iter().enumerate().take(available).skip(self.taken) {
-            let is_stop = choice.finish_reason.as_deref() == Some("stop") && self.stop_tokens.contains(id);
+            let is_stop = choice.finish_reason.as_deref() == Some("stop");
             let finish = (position + 1 == ids.len()).then_some(if is_stop { Finish::Stop } else { Finish::Length });
             let logprob = choice.logprobs.get(position).filter(|_| choice.logprobs.len() == ids.len());
             self.ready.push_back(SampledToken::new(

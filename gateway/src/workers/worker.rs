@@ -35,6 +35,8 @@ pub(crate) struct Worker {
 #[derive(Debug, Clone)]
 pub(crate) struct Profile {
     pub kind: WorkerKind,
+    /// Whether the kind was named, by the user or by the server.
+    pub is_kind_known: bool,
     pub models: Vec<String>,
     pub context_length: Option<usize>,
     /// False while it has not answered, and the rest is a guess.
@@ -76,7 +78,13 @@ impl Worker {
             return Err(ApiError::invalid("a worker's `api_key` may not be empty or hold white space"));
         }
         let kind = config.kind.unwrap_or(WorkerKind::Vllm);
-        let profile = Profile { kind, models: Vec::new(), context_length: None, is_detected: false };
+        let profile = Profile {
+            kind,
+            is_kind_known: config.kind.is_some(),
+            models: Vec::new(),
+            context_length: None,
+            is_detected: false,
+        };
         Ok(Self {
             profile: RwLock::new(Arc::new(profile)),
             first_detection: OnceCell::new(),
@@ -136,13 +144,10 @@ impl Worker {
         Arc::clone(&self.profile.read())
     }
 
-    /// For a server that refuses vLLM's fields. Returns false if its kind was named, and so stays.
-    pub fn fall_back_to_plain_openai(&self) -> bool {
-        if self.config.kind.is_none() {
-            tracing::warn!("worker {} does not return token ids, so its calls cannot be trained on", self.id);
-            Arc::make_mut(&mut self.profile.write()).kind = WorkerKind::Openai;
-        }
-        self.config.kind.is_none()
+    /// For a server that was taken for vLLM, and refuses its fields.
+    pub fn fall_back_to_plain_openai(&self) {
+        tracing::warn!("worker {} does not return token ids, so its calls cannot be trained on", self.id);
+        Arc::make_mut(&mut self.profile.write()).kind = WorkerKind::Openai;
     }
 
     /// The model to use if the client named none, or one that was meant for another provider.

@@ -81,14 +81,20 @@ impl TrainConfig {
             data.val.is_some() || !training.val_before_train,
             "`training.val_before_train` needs validation tasks: give --val-dataset, or `data.val`"
         );
-        let needs_groups = !matches!(algorithm.name, Estimator::Reinforce | Estimator::Prpo);
+        let mut estimators = algorithm.estimators.values().chain([&algorithm.name]);
+        let needs_groups = estimators.any(|estimator| !matches!(estimator, Estimator::Reinforce | Estimator::Prpo));
         ensure!(
             algorithm.group_size > 1 || !needs_groups || algorithm.credit == Credit::Precomputed,
-            "this `algorithm.name` compares the rollouts of a task, so `algorithm.group_size` must be at least 2"
+            "this estimator compares the rollouts of a task, so `algorithm.group_size` must be at least 2"
         );
         ensure!(
             algorithm.group_size > 1 || !algorithm.filter_uniform_groups,
             "`algorithm.filter_uniform_groups` would drop every group of one"
+        );
+        ensure!(
+            algorithm.credit != Credit::Precomputed
+                || !(algorithm.filter_uniform_groups || self.workflow.timeout_reward.is_some()),
+            "`algorithm.filter_uniform_groups` and `workflow.timeout_reward` work on rewards, which `precomputed` credit does not use"
         );
         Ok(())
     }

@@ -1,10 +1,8 @@
-//! Reads JSON lines, or one JSON array of rows. The content decides which, since files are often misnamed.
+//! Reads JSON lines, or one JSON array of rows.
 
 use std::io::{BufRead, Read};
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rllm_gateway::internal::text;
 use serde::de::{Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 
@@ -12,17 +10,12 @@ use super::Sink;
 
 const MAX_ROW_BYTES: usize = 64 << 20;
 
-pub(super) fn read(path: &Path, sink: &mut Sink) -> Result<()> {
-    let mut file = text::open(path)?;
-    if file.fill_buf()?.trim_ascii_start().starts_with(b"[") { read_array(file, sink) } else { read_lines(file, sink) }
-}
-
 fn give(row: Value, sink: &mut Sink) -> Result<()> {
     let Value::Object(fields) = row else { bail!("a row must be a JSON object") };
     sink(fields)
 }
 
-fn read_lines(mut file: impl BufRead, sink: &mut Sink) -> Result<()> {
+pub(super) fn read_lines(mut file: impl BufRead, sink: &mut Sink) -> Result<()> {
     let (mut text, mut first_line) = (Vec::new(), 1);
     let mut unfinished = None;
     for line in 1.. {
@@ -73,7 +66,7 @@ fn located(error: &serde_json::Error, first_line: usize) -> anyhow::Error {
     anyhow!("line {}, column {}: this is not JSON: {cause}", first_line + error.line() - 1, error.column())
 }
 
-fn read_array(file: impl BufRead, sink: &mut Sink) -> Result<()> {
+pub(super) fn read_array(file: impl BufRead, sink: &mut Sink) -> Result<()> {
     struct Rows<'a, 'b>(&'a mut Sink<'b>);
 
     impl<'de> Visitor<'de> for Rows<'_, '_> {

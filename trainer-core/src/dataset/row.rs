@@ -41,6 +41,13 @@ pub(super) fn normalize(mut fields: Map<String, Value>, config: &DataConfig) -> 
     Ok(fields)
 }
 
+/// Removes every field that one of `names` could mean.
+pub(crate) fn hide(fields: &mut Map<String, Value>, names: &[String]) {
+    for name in names {
+        while take(fields, name).is_some() {}
+    }
+}
+
 /// Removes the field called `name`, or the one at a dotted path.
 fn take(fields: &mut Map<String, Value>, name: &str) -> Option<Value> {
     take_plain(fields, name).or_else(|| {
@@ -56,7 +63,7 @@ fn take_plain(fields: &mut Map<String, Value>, name: &str) -> Option<Value> {
 }
 
 /// `Ground Truth` is `ground_truth`.
-pub(crate) fn is_same_name(written: &str, name: &str) -> bool {
+pub(super) fn is_same_name(written: &str, name: &str) -> bool {
     let plain = |byte: u8| if matches!(byte, b' ' | b'-') { b'_' } else { byte.to_ascii_lowercase() };
     written.trim().bytes().map(plain).eq(name.bytes().map(plain))
 }

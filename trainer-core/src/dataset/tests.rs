@@ -26,7 +26,7 @@ fn every_way_of_saving_gives_the_same_tasks() {
         ("a.jsonl", format!("\u{feff}\r\n{}", lines.replace('\n', "\r\n\r\n")).into()),
         ("a.json", lines.replace("\"answer", "\"Answer").replace(": 7", ": 7.0").into()),
         ("a.jsonl", lines.replace(", \"", ",\n  \"").replace("\"}", "\"\n}").into()),
-        ("a.jsonl", format!("[{}]", lines.replacen('\n', ",", 1)).into()),
+        ("a.jsonl", format!("\n\n\n\n[{}]", lines.replacen('\n', ",", 1)).into()),
         ("a.jsonl", utf16(lines)),
         ("a.csv", csv.into()),
         ("a.CSV", format!("\u{feff}My tasks,,\r\n,,\r\n{},,\r\n", csv.replace('\n', "\r\n")).into()),

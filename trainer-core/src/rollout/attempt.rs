@@ -9,7 +9,8 @@ use rllm_gateway::{Trace, TraceStatus};
 use serde_json::{Value, json};
 
 use super::{Job, Rollout, Runner, derive_seed, enrich, score};
-use crate::dataset::is_same_name;
+use crate::config::Credit;
+use crate::dataset::hide;
 use crate::episode::{Episode, Task, TerminationReason};
 use crate::flow::{AgentConfig, EvalOutput};
 use crate::rows;
@@ -34,7 +35,7 @@ impl Runner {
             let uid = uuid::Uuid::new_v4().to_string();
             match self.attempt(&job, &uid, retries).await? {
                 Ok(mut episode) => {
-                    let failure = self.score(&mut episode).await.err();
+                    let failure = self.score(&mut episode, job.is_validation).await.err();
                     break (episode, failure);
                 }
                 Err(failure) if retries + 1 < self.config.workflow.retry_limit => {
@@ -69,7 +70,7 @@ impl Runner {
             is_validation: job.is_validation,
         };
         let mut visible = Task::clone(&job.task);
-        visible.metadata.retain(|key, _| !self.config.data.hidden_fields.iter().any(|name| is_same_name(key, name)));
+        hide(&mut visible.metadata, &self.config.data.hidden_fields);
         let outcome = self.within_deadline("the agent", self.flow.run(&visible, &config)).await;
         self.gateway.close_session(uid).await?;
         let traces = self.gateway.traces(uid).await?;
@@ -115,6 +116,10 @@ impl Runner {
         let mut episode = match outcome {
             Ok(mut episode) if !workflow.trust_agent_rewards => {
                 score::clear(&mut episode);
+                // It would be choosing `timeout_reward` over the evaluator's.
+                episode
+                    .termination_reason
+                    .take_if(|it| *it == TerminationReason::Timeout && workflow.timeout_reward.is_some());
                 episode
             }
             Ok(episode) => episode,
@@ -143,7 +148,7 @@ impl Runner {
     }
 
     /// Retries on the same episode: sampling a new one would favour the episodes that are easy to score.
-    async fn score(&self, episode: &mut Episode) -> Result<(), Failure> {
+    async fn score(&self, episode: &mut Episode, is_validation: bool) -> Result<(), Failure> {
         let timed_out = episode.termination_reason == Some(TerminationReason::Timeout);
         let output = match (self.config.workflow.timeout_reward.filter(|_| timed_out), &self.evaluator) {
             (Some(reward), _) => EvalOutput { is_correct: Some(false), ..reward.into() },
@@ -159,7 +164,16 @@ impl Runner {
                 }
             }
         };
-        Ok(score::apply(episode, output, self.config.algorithm.credit)?)
+        let credit = self.config.algorithm.credit;
+        score::apply(episode, output, credit)?;
+        if credit == Credit::Precomputed && !is_validation {
+            episode
+                .trajectories
+                .iter()
+                .flat_map(|trajectory| &trajectory.steps)
+                .try_for_each(score::check_advantage)?;
+        }
+        Ok(())
     }
 
     async fn within_deadline<T>(&self, who: &str, work: impl Future<Output = Result<T>>) -> Result<T, Failure> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::episode::{Episode, Step, Trajectory};
 
 /// The trajectory of calls whose URL names none.
-const DEFAULT_NAME: &str = "agent";
+pub(crate) const DEFAULT_NAME: &str = "agent";
 
 /// A delivered reply.
 pub(super) struct Call {
@@ -70,7 +70,10 @@ pub(super) fn enrich(episode: &mut Episode, calls: Vec<Call>) -> Result<()> {
             declared.push((index, step));
         }
     }
-    let sole = (episode.trajectories.len() == 1).then_some(0);
+    // An agent's only trajectory stands for its unnamed calls, unless it is plainly one role among several.
+    let has_own_calls =
+        |only: &Trajectory| !declared.is_empty() || calls.iter().any(|it| it.agent.as_ref() == Some(&only.name));
+    let sole = matches!(&episode.trajectories[..], [only] if !has_own_calls(only)).then_some(0);
     for mut call in calls {
         let index = match declared.iter().find(|(_, step)| call.is(&step.id)) {
             Some((index, step)) => {
@@ -117,5 +120,39 @@ fn by_name(trajectories: &mut Vec<Trajectory>, name: &str) -> Result<usize> {
             Ok(trajectories.len() - 1)
         }
         _ => bail!("several trajectories are called {name:?}, and none lists one of the replies made under that name"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn trace(id: &str, ids: &[u32], metadata: Value) -> Trace {
+        let fields = json!({
+            "trace_id": id, "session_uid": "s", "session_id": "s", "choice_index": 0, "status": "complete", "model": "m",
+            "messages": [], "prompt_token_ids": [1], "response_message": {}, "completion_token_ids": ids,
+            "logprobs": [-1.0], "latency_ms": 0, "token_counts": {"prompt": 1, "completion": 1}, "timestamp": 0,
+            "metadata": metadata, "raw_request": {},
+        });
+        serde_json::from_str(&fields.to_string()).unwrap()
+    }
+
+    #[test]
+    fn a_trace_without_ids_stops_training_by_name_and_can_still_be_evaluated() {
+        let without_ids = || trace("t", &[], json!({"untrainable": "the worker returned no token ids"}));
+        assert!(format!("{:#}", Call::from_trace(without_ids(), true).err().unwrap()).contains("no token ids"));
+        assert!(Call::from_trace(without_ids(), false).is_ok());
+    }
+
+    #[test]
+    fn a_role_that_lists_its_own_replies_does_not_take_the_others() {
+        let mut episode = Episode::default();
+        episode.trajectories.push(Trajectory { steps: vec![Step::for_reply("b")], ..Trajectory::named("judge") });
+        let calls = ["a", "b"].map(|id| Call::from_trace(trace(id, &[2], json!({})), true).unwrap());
+        enrich(&mut episode, calls.into()).unwrap();
+        let placed = episode.trajectories.iter().map(|it| (it.name.as_str(), it.steps[0].id.as_str(), it.steps.len()));
+        assert_eq!(Vec::from_iter(placed), [("judge", "b", 1), ("agent", "a", 1)]);
     }
 }

@@ -59,9 +59,6 @@ pub(super) fn apply(episode: &mut Episode, output: EvalOutput, credit: Credit) -
         for step in &mut trajectory.steps {
             step.reward = output.steps.get(&step.id).copied().or(step.reward).map(check_number).transpose()?;
             step.advantage = output.advantages.get(&step.id).cloned().or(step.advantage.take());
-            if credit == Credit::Precomputed {
-                check_advantage(step)?;
-            }
         }
     }
     episode.reward = Some(output.reward);
@@ -76,7 +73,7 @@ fn check_number(reward: f64) -> Result<f64> {
     Ok(reward)
 }
 
-fn check_advantage(step: &Step) -> Result<()> {
+pub(super) fn check_advantage(step: &Step) -> Result<()> {
     match step.advantage.as_ref().with_context(|| format!("step {} was given no advantage", step.id))? {
         StepAdvantage::Uniform(advantage) => check_number(*advantage).map(drop),
         StepAdvantage::PerToken(advantages) => {

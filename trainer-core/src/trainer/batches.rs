@@ -7,8 +7,9 @@ use anyhow::Result;
 
 use crate::config::TrainConfig;
 use crate::dataset::{Dataset, TaskOrder};
+use crate::episode::TerminationReason;
 use crate::progress::Phase;
-use crate::rollout::{Job, Rollout, Runner, derive_seed};
+use crate::rollout::{DEFAULT_NAME, Job, Rollout, Runner, Tally, derive_seed};
 
 pub(super) struct Batches {
     dataset: Dataset,
@@ -53,7 +54,7 @@ impl Batches {
     pub async fn roll_out(&mut self, runner: &Arc<Runner>, step: usize) -> Result<StepRollouts> {
         let config = Arc::clone(&self.config);
         let (algorithm, size) = (&config.algorithm, config.algorithm.group_size);
-        let mut batch = StepRollouts::default();
+        let (mut batch, mut tally) = (StepRollouts::default(), Tally::default());
         for _ in 0..=algorithm.max_refills {
             let wanted = (config.data.train_batch_size - batch.kept.len() / size).min(self.tasks_left());
             if wanted == 0 {
@@ -68,15 +69,31 @@ impl Batches {
                     Job { task: Arc::clone(&task), row, step, seed, is_validation: false }
                 }));
             }
-            let mut rollouts = runner.run(Phase::Rollouts, jobs.len(), jobs.into_iter().map(Ok)).await?.into_iter();
+            let mut rollouts =
+                runner.run(Phase::Rollouts, (jobs.len(), &mut tally), jobs.into_iter().map(Ok)).await?.into_iter();
             for _ in 0..wanted {
-                let group: Vec<Rollout> = rollouts.by_ref().take(size).collect();
+                let mut group: Vec<Rollout> = rollouts.by_ref().take(size).collect();
+                name_cut_off_trajectories(&mut group);
                 let is_filtered = algorithm.filter_uniform_groups && is_uniform(&group);
                 if is_filtered { &mut batch.filtered } else { &mut batch.kept }.extend(group);
             }
         }
         Ok(batch)
     }
+}
+
+/// An agent that was cut off never said what its trajectory is called. Under the default name it would be a group of
+/// one, and its low reward would teach nothing.
+fn name_cut_off_trajectories(group: &mut [Rollout]) {
+    use TerminationReason::{MaxPromptLengthExceeded, Timeout};
+    let is_cut_off =
+        |it: &&mut Rollout| matches!(it.episode.termination_reason, Some(Timeout | MaxPromptLengthExceeded));
+    let (cut_off, finished): (Vec<_>, Vec<_>) = group.iter_mut().partition(is_cut_off);
+    let mut names =
+        finished.iter().flat_map(|rollout| &rollout.episode.trajectories).map(|trajectory| &trajectory.name);
+    let Some(name) = names.next().filter(|first| names.all(|name| name == *first)) else { return };
+    let trajectories = cut_off.into_iter().flat_map(|rollout| &mut rollout.episode.trajectories);
+    trajectories.filter(|trajectory| trajectory.name == DEFAULT_NAME).for_each(|it| it.name.clone_from(name));
 }
 
 /// Whether each role got the same reward in all of a task's rollouts, and the same at each turn.

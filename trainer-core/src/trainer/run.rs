@@ -12,11 +12,12 @@ use super::{Summary, is_interruption, policy};
 use crate::backend::Backend;
 use crate::config::TrainConfig;
 use crate::dataset::Dataset;
+use crate::episode::Episode;
 use crate::metrics::Metrics;
 use crate::progress::Phase;
 use crate::rollout::Runner;
 use crate::run_folder::{Position, RunFolder};
-use crate::update::update;
+use crate::update::{HalfApplied, update};
 
 pub(super) struct Run {
     pub config: Arc<TrainConfig>,
@@ -27,7 +28,7 @@ pub(super) struct Run {
     pub runner: Arc<Runner>,
     pub batches: Batches,
     pub val: Option<Dataset>,
-    /// The last finished step. The weights are that step's, except while `summary.step` is ahead of it.
+    /// The last step whose update is in the weights.
     pub position: Position,
     pub summary: Summary,
 }
@@ -37,7 +38,8 @@ impl Run {
         let mut saved_step = self.position.step;
         let outcome = self.steps(&mut saved_step).await;
         // Whatever ended the run, finished steps are kept, unless a half-done update has changed the weights.
-        let is_unsaved = saved_step < self.position.step && self.summary.step == self.position.step;
+        let is_unsaved =
+            saved_step < self.position.step && !outcome.as_ref().is_err_and(|error| error.is::<HalfApplied>());
         let saved = if is_unsaved { self.save().await } else { Ok(()) };
         self.gateway.shutdown().await;
         match outcome {
@@ -70,6 +72,10 @@ impl Run {
                 *saved_step = step;
             }
         }
+        // A resume that had no step left to take; the last validation may have been cut short.
+        if self.summary.last_validation.is_none() {
+            self.summary.last_validation = self.validate(&mut Metrics::default()).await?;
+        }
         Ok(())
     }
 
@@ -81,24 +87,16 @@ impl Run {
         let rollout_time = started.elapsed();
 
         self.runner.progress.phase(Phase::Update, 0, 0);
-        self.summary.step = step;
         let mut trained = Metrics::default();
         update(&*self.backend, &mut Vec::from_iter(&mut batch.kept), &self.config, adam, &mut trained).await?;
+        (self.position, self.summary.step) = (Position { step, tasks_drawn: self.batches.drawn() }, step);
         let update_time = started.elapsed() - rollout_time;
         let version = self.publish().await?;
 
         let rollouts = || batch.kept.iter().chain(&batch.filtered);
         let episodes: Vec<_> = rollouts().map(|rollout| &rollout.episode).collect();
         self.folder.log_episodes(&format!("step-{step}"), &episodes)?;
-        if !episodes.iter().any(|episode| episode.has_calls()) {
-            tracing::warn!("no agent called the model in step {step}; does the agent read OPENAI_BASE_URL?");
-        }
-        if trained.get("tokens/trained") == Some(0.0) && episodes.iter().any(|episode| episode.has_calls()) {
-            tracing::warn!(
-                "step {step} trains on no token: all were filtered, alone in their groups or under a grammar"
-            );
-        }
-        self.position = Position { step, tasks_drawn: self.batches.drawn() };
+        self.warn_of_silent_failures(&episodes, &trained);
 
         let mut metrics = Metrics::for_step(step);
         metrics.add_episodes(&episodes);
@@ -112,6 +110,22 @@ impl Run {
         metrics.set("time/update_s", update_time.as_secs_f64());
         metrics.set("time/step_s", started.elapsed().as_secs_f64());
         Ok(metrics)
+    }
+
+    fn warn_of_silent_failures(&self, episodes: &[&Episode], trained: &Metrics) {
+        let (step, algorithm) = (self.position.step, &self.config.algorithm);
+        if !episodes.iter().any(|episode| episode.has_calls()) {
+            tracing::warn!("no agent called the model in step {step}; does the agent read OPENAI_BASE_URL?");
+        } else if trained.get("tokens/trained") == Some(0.0) {
+            tracing::warn!(
+                "step {step} trains on no token: all were filtered, alone in their groups or under a grammar"
+            );
+        }
+        for name in algorithm.estimators.keys().chain(&algorithm.untrained_names).filter(|_| step == 1) {
+            if !episodes.iter().flat_map(|episode| &episode.trajectories).any(|trajectory| trajectory.name == *name) {
+                tracing::warn!("the `algorithm` settings name a trajectory {name:?}, which no episode of step 1 has");
+            }
+        }
     }
 
     /// The gateway's database counts the versions, so none is used again after a resume that goes back.

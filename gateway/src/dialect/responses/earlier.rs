@@ -1,20 +1,29 @@
 //! What a request refers to by id. Each id holds the id of a trace, so the traces are all the storage it takes.
 
+use std::cell::Cell;
+
 use serde_json::Value;
 
 use crate::dialect::{Transcript, parts_of};
 use crate::error::ApiError;
 use crate::json;
+use crate::limits::{MAX_BODY_BYTES, MAX_ITEM_REFERENCES};
 use crate::store::Store;
 use crate::trace::Trace;
 
 pub(crate) struct Earlier<'a> {
-    pub store: &'a Store,
+    store: &'a Store,
     /// The only session that may be read. `None` for a call that named none, and so has only the id to go by.
-    pub session: Option<&'a str>,
+    session: Option<&'a str>,
+    /// How many items have been looked up, and their bytes. A short id can stand for a long reply.
+    expanded: Cell<(usize, usize)>,
 }
 
-impl Earlier<'_> {
+impl<'a> Earlier<'a> {
+    pub fn new(store: &'a Store, session: Option<&'a str>) -> Self {
+        Self { store, session, expanded: Cell::default() }
+    }
+
     /// `id` is `KIND_TRACE`, or `KIND_TRACE_N` for the n-th item of its kind.
     pub fn trace(&self, id: &str) -> Result<Trace, ApiError> {
         let trace = self.store.look_up(|reader| reader.trace(id.split('_').nth(1).unwrap_or_default()))?;
@@ -48,7 +57,13 @@ impl Earlier<'_> {
     pub(super) fn add_item(&self, id: &str, transcript: &mut Transcript) -> Result<(), ApiError> {
         let (kind, index) =
             (id.split('_').next().unwrap_or_default(), id.split('_').nth(2).and_then(|it| it.parse().ok()));
-        add_part(&self.trace(id)?.response_message, kind, index.unwrap_or(0), transcript);
+        let (reply, (items, bytes)) = (self.trace(id)?.response_message, self.expanded.get());
+        if items == MAX_ITEM_REFERENCES || bytes > MAX_BODY_BYTES {
+            let limits = format!("{MAX_ITEM_REFERENCES} items of {} MiB in all", MAX_BODY_BYTES >> 20);
+            return Err(ApiError::too_large(format!("a request may refer to {limits}")));
+        }
+        self.expanded.set((items + 1, bytes + reply.to_string().len()));
+        add_part(&reply, kind, index.unwrap_or(0), transcript);
         Ok(())
     }
 }
