@@ -29,8 +29,9 @@ PYTEST := RLLM_BIN="$(abspath $(BIN))" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python
 demo: build
 	$(BIN)/rllm-train --config configs/quickstart.yaml
 
+# With the examples, cargo picks the same features as for the tests, so nothing is compiled twice.
 build: $(LIBTORCH_SOURCE)
-	$(CARGO) build $(LOCAL)
+	$(CARGO) build $(LOCAL) --bins --examples
 
 test: $(TEST_TOOLS) $(NODE_PACKAGES)
 	$(CARGO) build $(LOCAL) --all-targets

@@ -110,6 +110,38 @@ paths:
           application/json:
             schema: {type: object, additionalProperties: false, properties: {task_id: {}, task: {}, artifacts: *map}}
       responses: *object
+  /sessions/{session_uid}/reward:
+    post:
+      tags: [management]
+      summary: Close the session and score it. A different second score is a 409
+      parameters: [*session_uid]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [reward]
+              additionalProperties: false
+              properties:
+                reward: {type: number}
+                is_correct: {type: boolean}
+                signals: {type: [object, array]}
+                trajectories: {type: object, additionalProperties: {type: number}}
+                task_id: {type: [string, integer]}
+                task: {}
+                artifacts: *map
+      responses: *object
+  /episodes:
+    get:
+      tags: [management]
+      summary: "{episodes, cursor}: the sessions that reached a state, in that order, with their calls as steps"
+      parameters:
+        - {name: after, in: query, description: The previous page's cursor, schema: {type: integer}}
+        - {name: wait, in: query, description: Seconds to wait for one; at most 300, schema: {type: number, minimum: 0}}
+        - {name: state, in: query, schema: {enum: [scored, closed], default: scored}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1}}
+      responses: *object
   /sessions/{session_uid}/traces:
     get:
       tags: [management]

@@ -4,7 +4,6 @@ mod flags;
 mod signals;
 mod terminal;
 
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -14,7 +13,7 @@ use rllm_trainer_core::{AgentTrainer, BackendProvider, Subject, TrainConfig};
 use self::flags::{Cli, Command};
 use self::terminal::Terminal;
 
-fn main() -> ExitCode {
+fn main() {
     let cli = Cli::parse();
     let terminal = Terminal::start();
     rllm_gateway::internal::raise_open_file_limit();
@@ -25,13 +24,14 @@ fn main() -> ExitCode {
         outcome
     });
     terminal.finish();
-    outcome.unwrap_or_else(|error| {
+    exit(outcome.unwrap_or_else(|error| {
         eprintln!("error: {}", terminal::printable(&format!("{error:#}")));
-        ExitCode::FAILURE
-    })
+        1
+    }))
 }
 
-async fn run(cli: Cli, terminal: Arc<Terminal>) -> Result<ExitCode> {
+/// Returns the exit status.
+async fn run(cli: Cli, terminal: Arc<Terminal>) -> Result<u8> {
     let summary = match cli.command {
         None => {
             let (config, provider) = (cli.settings.resolve()?, local_provider()?);
@@ -59,10 +59,10 @@ async fn run(cli: Cli, terminal: Arc<Terminal>) -> Result<ExitCode> {
         Some(Command::Export { model, output }) => {
             rllm_trainer_core::export(&*local_provider()?, &model, &output).await?;
             terminal.print(&format!("The model is in {}", output.display()));
-            return Ok(ExitCode::SUCCESS);
+            return Ok(0);
         }
     };
-    Ok(if summary.interrupted { ExitCode::from(signals::INTERRUPTED) } else { ExitCode::SUCCESS })
+    Ok(if summary.interrupted { signals::INTERRUPTED } else { 0 })
 }
 
 async fn trainer(config: &TrainConfig, terminal: &Arc<Terminal>) -> Result<AgentTrainer> {
@@ -72,6 +72,13 @@ async fn trainer(config: &TrainConfig, terminal: &Arc<Terminal>) -> Result<Agent
         trainer = trainer.evaluator(rllm_flows::evaluator(evaluator).await?);
     }
     Ok(trainer.progress(terminal.clone()).stop_on(signals::stop_token()?))
+}
+
+fn exit(status: u8) -> ! {
+    #[cfg(feature = "local")]
+    rllm_backend_tch::exit_at_once(status);
+    #[cfg(not(feature = "local"))]
+    std::process::exit(status.into());
 }
 
 #[cfg(feature = "local")]

@@ -29,7 +29,7 @@ pub(crate) fn stop_token() -> Result<CancellationToken> {
         let first = Instant::now();
         while signals.next().await.is_some() {
             if first.elapsed() > ECHO {
-                std::process::exit(INTERRUPTED.into());
+                crate::exit(INTERRUPTED);
             }
         }
     });

@@ -197,3 +197,31 @@ def test_rllms_settings_work_and_flags_beat_variables_which_beat_the_file(start_
     gateway = start_gateway("--log-level", "WARNING", config=config, env=variables)
     assert gateway.chat().json()["choices"][0]["token_ids"] == ids()
     assert gateway.traces()[0]["logprobs"] == [] and not gateway.database.exists()
+
+
+def test_scored_sessions_are_fed_in_order_once_and_across_a_restart(gateway):
+    for path in ["b", "b/agents/judge", "a"]:
+        gateway.chat(path)
+    score = {"reward": 1, "task_id": 3, "signals": [{"name": "style", "value": 0.5}], "trajectories": {"judge": -1}}
+    gateway.post("/sessions/a/close", task={"question": "Why?"}, artifacts={"answer": "42"})
+    for _ in range(2):
+        gateway.post("/sessions/b/reward", **score)
+    assert gateway.http.post("/sessions/b/reward", json={**score, "reward": 0}).status_code == 409
+    assert [gateway.http.post("/sessions/c/reward", json=it).status_code for it in ({}, {"reward": "1"})] == [400, 400]
+    assert gateway.chat("b").status_code == 410
+    gateway.post("/sessions/a/reward", reward=0)
+    page = gateway.get("/episodes", limit=1)
+    gateway.kill()
+    gateway.start()
+    (first,), rest = page["episodes"], gateway.get("/episodes", after=page["cursor"])
+    assert (first["id"], first["task"]["id"], first["is_correct"]) == ("b", "3", True)
+    found = [(it["name"], it["reward"], it["signals"], it["steps"][0]["response_ids"]) for it in first["trajectories"]]
+    assert found == [("agent", 1, {"style": 0.5}, ids()), ("judge", -1, {"style": 0.5}, ids())]
+    assert [(it["task"]["instruction"], it["artifacts"]) for it in rest["episodes"]] == [("Why?", {"answer": "42"})]
+    assert gateway.get("/episodes", after=rest["cursor"]) == {"episodes": [], "cursor": rest["cursor"]}
+    assert [episode["id"] for episode in gateway.get("/episodes", state="closed")["episodes"]] == ["a", "b"]
+
+
+def test_a_waiting_pull_is_woken_by_a_score(gateway):
+    threading.Timer(0.2, gateway.post, ["/sessions/late/reward"], {"reward": 2}).start()
+    assert [episode["reward"] for episode in gateway.get("/episodes", wait=50)["episodes"]] == [2]

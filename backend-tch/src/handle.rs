@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow};
 use futures::StreamExt;
@@ -15,24 +16,39 @@ use crate::training::parameters::ModelSource;
 
 const STOPPED: &str = "the local engine has stopped";
 
-pub(crate) struct LocalBackend {
+/// The way to the engine's thread, which ends with it.
+struct Link {
     commands: mpsc::Sender<Command>,
+    /// Declared after the sender, so that the engine has seen its channel close when this waits for it.
+    _thread: Joining,
 }
+
+/// Waits for the engine to free its tensors, which it must not be doing while the process exits.
+struct Joining(Option<JoinHandle<()>>);
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
+pub(crate) struct LocalBackend(Arc<Link>);
 
 impl LocalBackend {
     pub async fn spawn(source: ModelSource, config: TrainConfig, checkpoint: Option<PathBuf>) -> Result<Self> {
         let (commands, queue) = mpsc::channel();
         let (opened, outcome) = oneshot::channel();
-        std::thread::Builder::new().name("engine".into()).stack_size(16 << 20).spawn(move || {
-            match Engine::open(source, &config, checkpoint.as_deref()) {
-                Ok(engine) => {
-                    let _ = opened.send(Ok(()));
-                    engine.serve(&queue);
-                }
-                Err(error) => drop(opened.send(Err(explain(error, "`local.kv_cache_gb`, or use a smaller model")))),
-            }
-        })?;
-        outcome.await.context(STOPPED)?.map(|()| Self { commands })
+        let thread =
+            std::thread::Builder::new().name("engine".into()).stack_size(16 << 20).spawn(
+                move || match Engine::open(source, &config, checkpoint.as_deref()) {
+                    Ok(engine) => {
+                        let _ = opened.send(Ok(()));
+                        engine.serve(&queue);
+                    }
+                    Err(error) => drop(opened.send(Err(explain(error, "`local.kv_cache_gb`, or use a smaller model")))),
+                },
+            )?;
+        outcome.await.context(STOPPED)?.map(|()| Self(Arc::new(Link { commands, _thread: Joining(Some(thread)) })))
     }
 
     async fn run<T: Send + 'static>(
@@ -41,7 +57,7 @@ impl LocalBackend {
         job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (done, outcome) = oneshot::channel();
-        self.commands.send(command(Box::new(|engine| drop(done.send(job(engine)))))).map_err(|_| anyhow!(STOPPED))?;
+        self.0.commands.send(command(Box::new(|engine| drop(done.send(job(engine)))))).map_err(|_| anyhow!(STOPPED))?;
         outcome.await.context(STOPPED)?
     }
 }
@@ -62,7 +78,7 @@ impl Backend for LocalBackend {
 
     async fn publish(&self, version: i64) -> Result<Arc<dyn Sampler>> {
         let context_length = self.run(Command::RunWhenIdle, move |engine| engine.publish(version)).await?;
-        Ok(Arc::new(LocalSampler { commands: self.commands.clone(), context_length }))
+        Ok(Arc::new(LocalSampler { link: Arc::clone(&self.0), context_length }))
     }
 
     async fn save(&self, folder: &Path) -> Result<()> {
@@ -73,14 +89,14 @@ impl Backend for LocalBackend {
 
 /// Samples from the weights that were published last. Each token names their version.
 struct LocalSampler {
-    commands: mpsc::Sender<Command>,
+    link: Arc<Link>,
     context_length: usize,
 }
 
 impl Sampler for LocalSampler {
     fn sample(&self, request: SampleRequest) -> BoxStream<'static, Result<SampledToken>> {
         let (sender, mut tokens) = tokio::sync::mpsc::unbounded_channel();
-        if self.commands.send(Command::Sample(request, sender)).is_err() {
+        if self.link.commands.send(Command::Sample(request, sender)).is_err() {
             return futures::stream::iter([Err(anyhow!(STOPPED))]).boxed();
         }
         futures::stream::poll_fn(move |context| tokens.poll_recv(context)).boxed()

@@ -14,4 +14,6 @@ mod tests;
 mod threads;
 mod training;
 
+#[doc(hidden)]
+pub use native::exit_at_once;
 pub use provider::LocalProvider;

@@ -30,3 +30,9 @@ pub(crate) fn release_freed_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// Ends the process without running C++ destructors, which would crash an engine that is still at work.
+pub fn exit_at_once(status: u8) -> ! {
+    // SAFETY: `_exit` takes an integer and touches no memory.
+    unsafe { libc::_exit(status.into()) }
+}

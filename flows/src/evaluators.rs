@@ -3,7 +3,7 @@
 mod choice;
 mod math;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rllm_trainer_core::{Episode, EvalOutput, Evaluator, Task, async_trait};
 use serde_json::Value;
 
@@ -47,6 +47,9 @@ impl Reference {
         })?;
         match self {
             Self::Choice => references.iter().map(|reference| choice::letter_of(reference, task)).collect(),
+            Self::Math if let Some(missing) = references.iter().find(|it| math::is_placeholder(it)) => {
+                bail!("task {}'s answer is {missing:?}, which no reply could match", task.id)
+            }
             _ => Ok(references),
         }
     }
@@ -116,6 +119,7 @@ mod tests {
         );
         assert_eq!(reward(Reference::Choice, "B", json!({"answer": 1, "choices": ["x", "y"]})).await.unwrap(), 1.0);
         assert_eq!(reward(Reference::Choice, "B", json!({"answer": "y", "choices": ["x", "y"]})).await.unwrap(), 1.0);
+        assert!(reward(Reference::Math, "1", json!({"answer": "#DIV/0!"})).await.is_err());
         assert!(reward(Reference::Contains, "anything", json!({"answer": ""})).await.is_err());
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::access::Access;
 use crate::chat::ChatTokenizer;
@@ -26,6 +27,9 @@ pub(crate) struct App {
     pub metrics: Metrics,
     pub policy: RwLock<Option<Arc<Policy>>>,
     pub weight_version: RwLock<Option<i64>>,
+    /// Wakes those who wait for a session to end.
+    pub outcomes: watch::Sender<()>,
+    pub stopping: CancellationToken,
     pub call_slots: Arc<Semaphore>,
     pub body_bytes: Arc<Semaphore>,
     /// One for each core: tokenizing takes many times a prompt's size in memory.
@@ -50,6 +54,8 @@ impl App {
             body_bytes: Arc::new(Semaphore::new(MAX_BODY_BYTES_IN_FLIGHT)),
             tokenizer_slots: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))),
             metrics: Metrics::default(),
+            outcomes: watch::Sender::new(()),
+            stopping: CancellationToken::new(),
             tokenizer,
             workers,
             store,

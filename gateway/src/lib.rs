@@ -11,6 +11,7 @@ mod client;
 mod clock;
 mod config;
 mod dialect;
+mod episode;
 mod error;
 mod export;
 mod fields;

@@ -5,6 +5,7 @@ mod answer;
 mod body;
 mod inference;
 mod listing;
+mod outcomes;
 pub(crate) mod path;
 mod sessions;
 mod traces;
@@ -41,7 +42,9 @@ async fn manage(app: &App, route: Management, head: Parts, body: Incoming) -> Re
         Management::CreateSession => sessions::create(app, body::typed(&body)?).await,
         Management::ListSessions => sessions::list(app, query(&head)?).await,
         Management::Session(uid) => sessions::show(app, uid).await,
-        Management::CloseSession(uid) => sessions::close(app, uid, body::typed(&body)?).await,
+        Management::CloseSession(uid) => outcomes::close(app, uid, body::typed(&body)?).await,
+        Management::RewardSession(uid) => outcomes::reward(app, uid, body::typed(&body)?).await,
+        Management::Episodes => outcomes::episodes(app, query(&head)?).await,
         Management::DeleteSession(uid) => sessions::delete(app, vec![uid]).await,
         Management::DeleteSessions => sessions::delete_batch(app, body::typed(&body)?).await,
         Management::SessionTraces(uid) => traces::list(app, vec![uid], query(&head)?).await,

@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::{JoinHandle, JoinSet};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::DropGuard;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::app::App;
@@ -49,9 +49,8 @@ impl Gateway {
         let listener = listen(address).with_context(cannot_listen)?;
         let address = listener.local_addr()?;
         let app = App::open(config).await?;
-        let stop = CancellationToken::new();
-        let server = tokio::spawn(serve(listener, Arc::clone(&app), stop.clone()));
-        Ok(Self { address, app, stop: stop.drop_guard(), server })
+        let server = tokio::spawn(serve(listener, Arc::clone(&app)));
+        Ok(Self { address, stop: app.stopping.clone().drop_guard(), app, server })
     }
 
     /// Where the gateway listens, such as `http://127.0.0.1:9090`.
@@ -83,7 +82,7 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(4096)
 }
 
-async fn serve(listener: TcpListener, app: Arc<App>, stop: CancellationToken) {
+async fn serve(listener: TcpListener, app: Arc<App>) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_CONNECTION_TIMEOUT);
     let graceful = GracefulShutdown::new();
@@ -92,7 +91,7 @@ async fn serve(listener: TcpListener, app: Arc<App>, stop: CancellationToken) {
         let app = Arc::clone(&app);
         async move { upkeep::run(&app).await }
     }));
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+    while let Some(accepted) = app.stopping.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
         let socket = match accepted {
             Ok((socket, _)) => socket,

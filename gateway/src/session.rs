@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::ApiError;
@@ -25,6 +25,24 @@ pub(crate) struct SessionInfo {
     pub trace_count: i64,
     pub created_at: f64,
     pub metadata: Map<String, Value>,
+}
+
+/// How a session has ended. One that is scored is closed too.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum SessionState {
+    Closed,
+    #[default]
+    Scored,
+}
+
+impl SessionState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::Scored => "scored",
+        }
+    }
 }
 
 #[derive(Debug, Default)]

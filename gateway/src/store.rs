@@ -1,5 +1,6 @@
 //! Sessions and traces in SQLite. One thread writes; a write's future ends when it is committed.
 
+mod cursor;
 mod delta;
 mod open;
 mod reader;

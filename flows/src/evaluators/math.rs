@@ -19,7 +19,19 @@ enum Answer {
     Expression(String),
 }
 
+/// What spreadsheets and data frames write where a value is missing.
+pub(super) fn is_placeholder(reference: &str) -> bool {
+    pattern!(r"^(?i:nan|n/a|null|#[A-Z/0]+[!?]?)$").is_match(reference)
+}
+
 pub(super) fn matches(reply: &str, reference: &str) -> bool {
+    // `1,5` is a list to some people and a decimal to others. Either reading is right.
+    let has_decimal_comma = pattern!(r"^-?[0-9][0-9\s]*,(?:[0-9]{1,2}|[0-9]{4,})$").is_match(reference);
+    matches_as_written(reply, reference)
+        || (has_decimal_comma && matches_as_written(reply, &reference.replace(',', ".")))
+}
+
+fn matches_as_written(reply: &str, reference: &str) -> bool {
     let expected = marked(reference).map_or_else(|| read(reference), read);
     let given = match marked(reply) {
         Some(text) => Some(read(text)),
@@ -43,7 +55,10 @@ fn marked(text: &str) -> Option<&str> {
 
 /// Reads text that is meant to be only an answer.
 fn read(text: &str) -> Answer {
-    let text = simplify(text);
+    let mut text = simplify(text);
+    if pattern!(r"^\s*-?[0-9]{1,3}(?: [0-9]{3})+(?:\.[0-9]+)?\s*$").is_match(&text) {
+        text = text.replace(' ', "");
+    }
     let bare = pattern!(r"^\s*[A-Za-z]\s*=|\s+[A-Za-z]{2}[A-Za-z\s]*\.?\s*$|\.\s*$").replace_all(&text, "");
     let whole = pattern!(NUMBER).captures(bare.trim()).filter(|found| found[0].len() == bare.trim().len());
     let in_prose =
@@ -54,6 +69,11 @@ fn read(text: &str) -> Answer {
 
 /// Takes away currency, separators and LaTeX's spacing, and writes numeric fractions as `a/b`.
 fn simplify(text: &str) -> String {
+    // Full-width forms stand at a fixed distance from ASCII.
+    let narrow = |letter: char| {
+        matches!(letter, '－' | '．' | '／' | '０'..='９').then(|| char::from_u32(letter as u32 - 0xFEE0))?
+    };
+    let text: String = text.chars().map(|letter| narrow(letter).unwrap_or(letter)).collect();
     let text = text.replace('−', "-").replace("{,}", ",").replace(r"\dfrac", r"\frac").replace(r"\tfrac", r"\frac");
     let text = pattern!(r"\\(?:text|textbf|mathrm|mbox)\{([^{}]*)\}").replace_all(&text, " $1");
     let text = pattern!(r"\\[$%,!;()\[\]]|\\left|\\right|\^\{?\\circ\}?|\*\*|[\p{Sc}%°]").replace_all(&text, "");
@@ -126,7 +146,9 @@ mod tests {
             (r"\boxed{2 \sqrt{3}}", r"2\sqrt{3}"),
             ("1, 2,3", "3"),
             ("**1,000kg**", "1e3"),
-            ("答案是42。", "42"),
+            ("答案是42。", "４２"),
+            ("1234.5", "1 234,5"),
+            (r"\boxed{1,5}", "1,5"),
         ];
         for (reply, reference) in cases {
             assert!(matches(reply, reference), "{reply} against {reference}");
@@ -141,6 +163,7 @@ mod tests {
             ("17", "7"),
             ("0.333", "1/3"),
             ("1,234", "234"),
+            ("1.234", "1,234"),
             ("3/4", "4"),
             ("1/0", "0"),
             (r"\boxed{8} so 7", "7"),

@@ -1,4 +1,4 @@
-//! The `tojson` filter, with the output of Python's `json.dumps`, which is what models were trained on.
+//! The `tojson` and `string` filters, with the output of Python's `json.dumps` and `str`, which is what models were trained on.
 
 use std::fmt::Write;
 
@@ -28,6 +28,13 @@ pub(super) fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String
     let mut text = String::new();
     style.write(&mut text, &value, 0);
     Ok(text)
+}
+
+pub(super) fn string(value: &minijinja::Value) -> String {
+    match f64::try_from(value.clone()) {
+        Ok(float) if value.is_number() && !value.is_integer() => python_float(float),
+        _ => value.to_string(),
+    }
 }
 
 pub(super) fn dumps(value: &Value) -> String {

@@ -64,6 +64,8 @@ pub(crate) enum Management {
     ListSessions,
     Session(String),
     CloseSession(String),
+    RewardSession(String),
+    Episodes,
     DeleteSession(String),
     DeleteSessions,
     SessionTraces(String),
@@ -86,6 +88,7 @@ pub(crate) fn parse(method: &Method, path: &str) -> Result<Route> {
         ("GET" | "HEAD", "/health") => return Ok(Route::Health),
         ("GET", "/openapi.json") => return Ok(Route::OpenApi),
         ("GET", "/health/workers") => WorkerHealth,
+        ("GET", "/episodes") => Episodes,
         ("GET", "/metrics") => Metrics,
         ("POST", "/admin/workers") => AddWorker,
         ("GET", "/admin/workers") => ListWorkers,
@@ -114,6 +117,7 @@ fn in_session(method: &Method, path: &str) -> Result<Route> {
             Management::Session(session_uid(path)?)
         }
         "POST" if let Some(uid) = path.strip_suffix("/close") => Management::CloseSession(session_uid(uid)?),
+        "POST" if let Some(uid) = path.strip_suffix("/reward") => Management::RewardSession(session_uid(uid)?),
         // Anthropic's clients disagree on whether the base URL holds the `/v1`.
         "POST" if let Some((owner, rest)) = split_messages(path) => return inference(method, Some(owner), rest),
         _ if let Some((owner, rest)) = path.rsplit_once("/v1/") => return inference(method, Some(owner), rest),

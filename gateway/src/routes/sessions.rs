@@ -1,6 +1,6 @@
-//! The routes that make, list, close and delete sessions.
+//! The routes that make, list and delete sessions.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Result, listing, ok, path};
@@ -71,21 +71,6 @@ pub(super) async fn show(app: &App, uid: String) -> Result {
 
 fn unknown(uid: &str) -> ApiError {
     ApiError::not_found(format!("there is no session {uid:?}"))
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Close {
-    task_id: Option<Value>,
-    task: Option<Value>,
-    artifacts: Option<Map<String, Value>>,
-}
-
-pub(super) async fn close(app: &App, uid: String, request: Close) -> Result {
-    let stored_uid = uid.clone();
-    app.store.write(move |database| database.add_outcome(&stored_uid, "closed", &json!(request))).await?;
-    app.sessions.reload(&uid)?;
-    ok(json!({"session_id": uid, "session_uid": uid, "state": "closed"}))
 }
 
 #[derive(Deserialize)]

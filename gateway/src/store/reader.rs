@@ -1,21 +1,14 @@
 //! Queries on sessions and traces.
 
-use std::collections::VecDeque;
-
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde_json::{Map, Value};
 
-use super::row::{self, COLUMNS, Contents};
-use super::{Result, StoreError, delta};
+use super::Result;
+use super::cursor::TraceCursor;
 use crate::chat::history::History;
-use crate::session::{SessionInfo, SessionSettings};
+use crate::session::{SessionInfo, SessionSettings, SessionState};
 use crate::trace::Trace;
-
-/// A page of traces ends once it holds this much.
-const PAGE_BYTES: usize = 1 << 20;
-/// Decoded traces that a cursor keeps, as the likely bases of the next ones.
-const RECENT_CONTENTS: usize = 8;
 
 const SESSION_INFO: &str = "SELECT id, uid, created_at, metadata,
     (SELECT count(*) FROM traces WHERE session = sessions.id AND status = 0) FROM sessions";
@@ -35,17 +28,13 @@ pub(crate) struct TraceFilter {
     pub all_statuses: bool,
 }
 
-/// A listing of traces that is read a page at a time, with no transaction left open between pages.
-pub(crate) struct TraceCursor {
-    rows: VecDeque<(i64, String)>,
-    recent: VecDeque<(i64, Contents)>,
-    /// For a listing of every session, whose rows are found as it goes.
-    unlisted: Option<TraceFilter>,
-}
-
 impl Reader<'_> {
-    fn value<T: FromSql>(self, sql: &str, values: impl rusqlite::Params) -> Result<Option<T>> {
+    pub(super) fn value<T: FromSql>(self, sql: &str, values: impl rusqlite::Params) -> Result<Option<T>> {
         Ok(self.0.prepare_cached(sql)?.query_row(values, |row| row.get(0)).optional()?)
+    }
+
+    fn pairs<A: FromSql, B: FromSql>(self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<(A, B)>> {
+        self.0.prepare_cached(sql)?.query_and_then(values, |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
 
     pub fn session_row(self, uid: &str) -> Result<Option<i64>> {
@@ -80,9 +69,28 @@ impl Reader<'_> {
         statement.query_and_then(params![row, since.unwrap_or(f64::MIN), limit as i64], session_info)?.collect()
     }
 
+    /// What was said when the session reached `state`. Null if it has not.
+    pub fn outcome(self, uid: &str, state: SessionState) -> Result<Value> {
+        let sql = "SELECT body FROM outcomes JOIN sessions ON sessions.id = session WHERE uid = ? AND state = ?";
+        Ok(self
+            .value::<String>(sql, [uid, state.name()])?
+            .map(|it| serde_json::from_str(&it))
+            .transpose()?
+            .unwrap_or_default())
+    }
+
+    /// The position and the session of each outcome after the position `after`.
+    pub fn outcomes_after(self, state: SessionState, after: i64, limit: usize) -> Result<Vec<(i64, String)>> {
+        self.pairs(
+            "SELECT outcomes.id, uid FROM outcomes CROSS JOIN sessions ON sessions.id = session
+             WHERE outcomes.id > ? AND state = ? ORDER BY outcomes.id LIMIT ?",
+            params![after, state.name(), limit as i64],
+        )
+    }
+
     /// Some of the sessions whose last activity was before `time`, with the time of it, idlest first.
     pub fn idle_sessions(self, time: f64) -> Result<Vec<(String, f64)>> {
-        let mut statement = self.0.prepare_cached(
+        self.pairs(
             "SELECT * FROM (
                  SELECT uid, max(
                      created_at,
@@ -95,8 +103,8 @@ impl Reader<'_> {
                    AND last_active < ?1
                  ORDER BY id LIMIT 1024
              ) ORDER BY last_active LIMIT 256",
-        )?;
-        Ok(statement.query_map([time], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<rusqlite::Result<_>>()?)
+            [time],
+        )
     }
 
     /// The file can be larger: it keeps the pages of deleted traces for new ones.
@@ -119,8 +127,7 @@ impl Reader<'_> {
 
     pub fn trace(self, trace_id: &str) -> Result<Option<Trace>> {
         let Some(row) = self.trace_row(trace_id)? else { return Ok(None) };
-        let rows = [(row, trace_id.to_owned())].into();
-        Ok(TraceCursor { rows, recent: VecDeque::new(), unlisted: None }.next_page(self)?.pop())
+        Ok(TraceCursor::over(vec![(row, trace_id.to_owned())]).next_page(self)?.pop())
     }
 
     pub fn trace_row(self, trace_id: &str) -> Result<Option<i64>> {
@@ -130,7 +137,7 @@ impl Reader<'_> {
     /// Starts a listing, oldest first.
     pub fn traces(self, filter: TraceFilter) -> Result<TraceCursor> {
         let Some(sessions) = &filter.sessions else {
-            return Ok(TraceCursor { rows: VecDeque::new(), recent: VecDeque::new(), unlisted: Some(filter) });
+            return Ok(TraceCursor::over_all(filter));
         };
         let mut statement = self.0.prepare_cached(
             "SELECT id, trace_id FROM traces WHERE session = (SELECT id FROM sessions WHERE uid = ?)
@@ -148,78 +155,8 @@ impl Reader<'_> {
         rows.sort_unstable();
         rows.dedup();
         rows.truncate(limit);
-        Ok(TraceCursor { rows: rows.into(), recent: VecDeque::new(), unlisted: None })
+        Ok(TraceCursor::over(rows))
     }
-}
-
-impl TraceCursor {
-    /// Empty at the end of the listing.
-    pub fn next_page(&mut self, reader: Reader) -> Result<Vec<Trace>> {
-        // One snapshot, so that a deletion cannot cut a chain of deltas while we follow it.
-        let _snapshot = reader.0.is_autocommit().then(|| reader.0.unchecked_transaction()).transpose()?;
-        let sql = format!(
-            "SELECT {COLUMNS} FROM traces JOIN sessions ON sessions.id = session WHERE traces.id = ? AND trace_id = ?"
-        );
-        let mut statement = reader.0.prepare_cached(&sql)?;
-        let (mut page, mut bytes) = (Vec::new(), 0);
-        while bytes < PAGE_BYTES
-            && let Some((id, trace_id)) = self.next_row(reader)?
-        {
-            let mut found = statement.query(params![id, trace_id])?;
-            let Some(row) = found.next()? else {
-                // It was deleted since it was listed, and row numbers may have been given out again.
-                self.recent.clear();
-                continue;
-            };
-            let mut contents = self.contents_of(row.get(1)?, reader)?;
-            apply_deltas(&mut contents, row)?;
-            page.push(row::decode(row, &contents)?);
-            bytes += 1024 + contents.iter().map(Vec::len).sum::<usize>();
-            self.recent.truncate(RECENT_CONTENTS - 1);
-            self.recent.push_front((id, contents));
-        }
-        Ok(page)
-    }
-
-    fn next_row(&mut self, reader: Reader) -> Result<Option<(i64, String)>> {
-        let Some(filter) = &mut self.unlisted else { return Ok(self.rows.pop_front()) };
-        let sql = "SELECT id, trace_id FROM traces WHERE id > ? AND timestamp >= ? AND (status = 0 OR ?) ORDER BY id";
-        let values = params![filter.after, filter.since.unwrap_or(f64::MIN), filter.all_statuses];
-        let next = reader.0.prepare_cached(sql)?.query_row(values, |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
-        if let Some((id, _)) = &next {
-            filter.after = *id;
-        }
-        Ok(next)
-    }
-
-    /// Rebuilds a row's contents from the nearest row that is decoded already or stored whole.
-    fn contents_of(&self, mut next: Option<i64>, reader: Reader) -> Result<Contents> {
-        let mut chain = Vec::new();
-        let mut contents = Contents::default();
-        while let Some(id) = next {
-            if let Some((_, known)) = self.recent.iter().find(|(row, _)| *row == id) {
-                contents = known.clone();
-                break;
-            }
-            chain.push(id);
-            next = reader
-                .value("SELECT base FROM traces WHERE id = ? AND coalesce(base, 0) < id", [id])?
-                .ok_or_else(|| StoreError::Damaged("the trace that it extends is missing".into()))?;
-        }
-        let sql = "SELECT id, base, request, messages, token_ids FROM traces WHERE id = ?";
-        for id in chain.into_iter().rev() {
-            reader.0.prepare_cached(sql)?.query_row([id], |row| Ok(apply_deltas(&mut contents, row)))??;
-        }
-        Ok(contents)
-    }
-}
-
-fn apply_deltas(contents: &mut Contents, row: &Row) -> Result<()> {
-    for (column, bytes) in contents.iter_mut().enumerate() {
-        let applied = row.get_ref(2 + column)?.as_blob().ok().and_then(|change| delta::apply(bytes, change));
-        applied.ok_or_else(|| StoreError::Damaged("it does not fit the trace that it extends".into()))?;
-    }
-    Ok(())
 }
 
 fn session_info(row: &Row) -> Result<SessionInfo> {

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::Transaction;
 use crate::clock::unix_now;
+use crate::session::SessionState;
 use crate::store::delta::Fingerprint;
 use crate::store::row::status_code;
 use crate::store::{NewTrace, Result};
@@ -40,11 +41,11 @@ impl Transaction<'_> {
     }
 
     /// Records that a session reached `state`, unless it already has.
-    pub fn add_outcome(&mut self, uid: &str, state: &str, body: &Value) -> Result<()> {
+    pub fn add_outcome(&mut self, uid: &str, state: SessionState, body: &Value) -> Result<()> {
         let session = self.session(uid)?;
         self.execute(
             "INSERT OR IGNORE INTO outcomes (session, state, timestamp, body) VALUES (?, ?, ?, ?)",
-            params![session, state, unix_now(), body.to_string()],
+            params![session, state.name(), unix_now(), body.to_string()],
         )?;
         Ok(())
     }
