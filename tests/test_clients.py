@@ -163,7 +163,8 @@ def test_errors_come_in_each_dialect_before_and_during_a_stream(gateway, worker)
     with pytest.raises(anthropic.RateLimitError) as caught:
         message(anthropic_client(gateway), False, messages=HELLO)
     assert caught.value.body == {"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down"}}
-    assert gateway.http.post("/sessions/s/messages", content="[").json()["type"] == "error"
+    for path in ["s/messages", "x" * 2000 + "/v1/messages"]:
+        assert gateway.http.post(f"/sessions/{path}", content="[").json()["type"] == "error"
 
 
 def test_what_a_dialect_cannot_carry_is_refused_or_put_into_words(gateway, worker):

@@ -168,3 +168,9 @@ def test_steps_can_have_rewards_or_advantages_of_their_own(run, script, tmp_path
         run.train("algorithm.credit=precomputed", agent=agent, evaluator=evaluator, batch_size=1, group_size=1)
     ((trajectory,),) = trajectories(run)
     assert run.metrics[0]["loss"] == pytest.approx(-trajectory["advantage"], rel=1e-3)
+
+
+def test_each_role_can_have_its_own_estimator(run, script):
+    agent = script("chat('x'); chat('y', '/agents/judge/v1')")
+    run.train("algorithm.estimators.judge=reinforce", agent=agent, evaluator="echo 3", batch_size=1, group_size=2)
+    assert {(it["name"], it["advantage"]) for it in itertools.chain(*trajectories(run))} == {("agent", 0), ("judge", 3)}

@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 
+import httpx
 import pytest
 from fake_worker import PIECES, PROMPT_IDS, FakeWorker, ids, logprobs
 from gateway_process import HELLO, events, streamed_text
@@ -242,3 +243,21 @@ def test_an_error_that_quotes_our_field_does_not_turn_token_ids_off(gateway, wor
     assert gateway.chat(user="bad").status_code == 400
     gateway.chat(response_format={"type": "json_object"})
     assert gateway.traces()[0]["completion_token_ids"] == ids() and gateway.traces()[0]["metadata"]["constrained"]
+
+
+def test_a_reply_that_its_client_gave_up_on_is_not_a_complete_trace(gateway, worker):
+    gave_up = threading.Event()
+    worker.refuse = lambda request: not gave_up.wait(30)
+    with pytest.raises(httpx.ReadTimeout):
+        gateway.http.post("/sessions/s/v1/chat/completions", json={"messages": HELLO}, timeout=0.3)
+    wait_until(lambda: gateway.traces(status="all"))
+    gave_up.set()
+    gateway.chat()
+    assert [trace["status"] for trace in gateway.traces(status="all")] == ["aborted", "complete"]
+
+
+def test_the_limit_is_renamed_for_a_model_that_asks_for_it(gateway, worker):
+    message = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+    worker.refuse = lambda request: "max_tokens" in request and (400, {"error": {"message": message}})
+    assert gateway.chat(max_tokens=7).status_code == 200
+    assert worker.requests[-1]["max_completion_tokens"] == 7

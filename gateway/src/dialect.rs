@@ -56,6 +56,11 @@ impl Dialect {
         Ok(Translated { chat: fields.0.into(), ignored, wording })
     }
 
+    /// For a path that is no valid route, whose client still needs an error that it can read.
+    pub fn of_path(path: &str) -> Self {
+        if path.trim_end_matches("/count_tokens").ends_with("/messages") { Self::Messages } else { Self::OpenAi }
+    }
+
     pub fn refuse(self, error: ApiError) -> Response {
         let body = if self == Self::Messages { messages::error_body(&error) } else { error.body() };
         error.respond_with(body)

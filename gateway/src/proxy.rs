@@ -18,7 +18,7 @@ pub(crate) use self::passthrough::{count_tokens, pass_through};
 pub(crate) use self::reading::Reading;
 pub(crate) use self::relay::Relay;
 pub(crate) use self::request::Route;
-use self::request::{Request, Upstream};
+use self::request::{Limit, Request, Upstream};
 use crate::call::Call;
 use crate::config::WorkerKind;
 use crate::error::ApiError;
@@ -65,13 +65,22 @@ pub(crate) async fn forward(mut call: Call, route: Route, members: Vec<Member<'_
 
 /// Tries one worker, again without what it turns out not to take.
 async fn start(call: &mut Call, request: &Request<'_>, worker: Lease) -> Result<Started, ApiError> {
-    let mut upstream = Upstream { profile: worker.profile().await, without_max_tokens: false };
+    let mut upstream = Upstream { profile: worker.profile().await, limit: Limit::AsAsked };
     let mut is_trying_plain = false;
     let mut started = loop {
         match ask(call, request, &worker, &upstream).await {
             // Without a limit the server stops at the end of its context, which comes before the limit that it refused.
-            Err(error) if error.is_context_overflow() && request.has_max_tokens() && !upstream.without_max_tokens => {
-                upstream.without_max_tokens = true;
+            Err(error)
+                if error.is_context_overflow() && request.has_max_tokens() && upstream.limit != Limit::LeftOut =>
+            {
+                upstream.limit = Limit::LeftOut;
+            }
+            Err(error)
+                if upstream.limit == Limit::AsAsked
+                    && error.status == 400
+                    && error.message.contains("'max_completion_tokens' instead") =>
+            {
+                upstream.limit = Limit::Renamed;
             }
             Err(error) if may_refuse_token_ids(&error, &upstream.profile) => {
                 Arc::make_mut(&mut upstream.profile).kind = WorkerKind::Openai;

@@ -20,6 +20,7 @@ use serde_json::json;
 
 use self::path::{Management, Route};
 use crate::app::App;
+use crate::dialect::Dialect;
 use crate::error::ApiError;
 
 type Result<T = Response> = std::result::Result<T, ApiError>;
@@ -31,7 +32,10 @@ pub(crate) async fn dispatch(app: Arc<App>, request: http::Request<Incoming>) ->
         Ok(Route::OpenApi) => open_api().into_response(),
         Ok(Route::Inference(target)) => inference::serve(app, target, head, body).await,
         Ok(Route::Management(route)) => Box::pin(manage(&app, route, head, body)).await.into_response(),
-        Err(error) => error.into_response(),
+        Err(error) => {
+            body::discard(body);
+            Dialect::of_path(head.uri.path()).refuse(error)
+        }
     }
 }
 

@@ -43,7 +43,16 @@ pub(super) struct Request<'a> {
 
 pub(super) struct Upstream {
     pub profile: Arc<Profile>,
-    pub without_max_tokens: bool,
+    pub limit: Limit,
+}
+
+/// How the limit on a reply's length is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Limit {
+    AsAsked,
+    /// As `max_completion_tokens`, the only name that OpenAI's newer models take.
+    Renamed,
+    LeftOut,
 }
 
 impl<'a> Request<'a> {
@@ -115,7 +124,7 @@ impl<'a> Request<'a> {
         worker: &Worker,
         upstream: &Upstream,
     ) -> (Vec<u8>, Option<String>) {
-        let Upstream { profile, without_max_tokens } = upstream;
+        let (profile, without_max_tokens) = (&upstream.profile, upstream.limit == Limit::LeftOut);
         let mut changes: Vec<(&str, Value)> =
             self.overrides.iter().map(|(key, it)| (key.as_str(), it.clone())).collect();
         let mut set = |name, value| {
@@ -123,9 +132,15 @@ impl<'a> Request<'a> {
             changes.push((name, value));
         };
         for (name, synonym) in [(MAX_TOKENS[0], MAX_TOKENS[1]), (MAX_TOKENS[1], MAX_TOKENS[0])] {
-            if *without_max_tokens || (self.overrides.contains_key(synonym) && !self.overrides.contains_key(name)) {
+            if without_max_tokens || (self.overrides.contains_key(synonym) && !self.overrides.contains_key(name)) {
                 set(name, Value::Null);
             }
+        }
+        if upstream.limit == Limit::Renamed
+            && let Ok(Some(limit)) = self.field(MAX_TOKENS[0])
+        {
+            set(MAX_TOKENS[0], Value::Null);
+            set(MAX_TOKENS[1], limit);
         }
         let asked: Option<String> = self.field("model").ok().flatten();
         let model = config.model.as_deref().or(worker.replacement_model(profile, asked.as_deref())).map(String::from);
@@ -154,7 +169,7 @@ impl<'a> Request<'a> {
         }
         for (name, value) in changes {
             // On the Completions route, a limit that is left out is 16.
-            if !value.is_null() || (name == "max_tokens" && self.route == Route::Completions && *without_max_tokens) {
+            if !value.is_null() || (name == "max_tokens" && self.route == Route::Completions && without_max_tokens) {
                 object.key(name).extend_from_slice(value.to_string().as_bytes());
             }
         }

@@ -92,8 +92,8 @@ fn connect(path: &Path) -> Result<Connection> {
     let found = version(&connection)?;
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     if found < FORMAT_VERSION {
-        // Each page costs four system calls on its way through the log, and traces are large.
-        connection.pragma_update(None, "page_size", 16_384)?;
+        // Each page costs four system calls on its way through the log. Larger ones still would often be half empty.
+        connection.pragma_update(None, "page_size", 8192)?;
         let transaction = connection.transaction()?;
         for migration in MIGRATIONS.iter().skip(found as usize) {
             transaction.execute_batch(migration)?;
@@ -106,7 +106,7 @@ fn connect(path: &Path) -> Result<Connection> {
     connection.execute_batch(
         "PRAGMA journal_mode = WAL;
          PRAGMA synchronous = NORMAL;
-         PRAGMA wal_autocheckpoint = 1000;
+         PRAGMA wal_autocheckpoint = 2000;
          PRAGMA journal_size_limit = 33554432;",
     )?;
     connection.set_prepared_statement_cache_capacity(32);

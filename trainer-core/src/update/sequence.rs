@@ -65,3 +65,24 @@ impl Sequence {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The advantages and old logprobs of two tokens that the trainer finds 1.5 and 4 times as likely as the sampler did.
+    fn reweighted(mode: TisMode, cap: f64) -> Vec<(f32, f32)> {
+        let row = |position| Row::new(vec![0; 3], vec![Target::new(position, 0.1_f32.ln(), 2.0)]);
+        let mut sequence = Sequence { rows: vec![row(1), row(2)] };
+        sequence.reweight(&mut [0.15_f32.ln(), 0.4_f32.ln()].into_iter(), mode, cap);
+        let rounded = |value: f32| (value * 1e3).round() / 1e3;
+        sequence.targets().map(|target| (rounded(target.advantage), rounded(target.logprob.exp()))).collect()
+    }
+
+    #[test]
+    fn importance_weights_are_capped_by_token_or_by_sequence() {
+        assert_eq!(reweighted(TisMode::Token, 2.0), [(3.0, 0.15), (4.0, 0.4)]);
+        assert_eq!(reweighted(TisMode::Sequence, 10.0), [(12.0, 0.15), (12.0, 0.4)]);
+        assert_eq!(reweighted(TisMode::Sequence, 2.0), [(4.0, 0.15), (4.0, 0.4)]);
+    }
+}
