@@ -12,6 +12,8 @@ TEST_TOOLS := $(VENV)/.test-tools-$(firstword $(shell cksum tests/requirements.t
 NODE_PACKAGES := $(CACHE)/node/.$(firstword $(shell cksum tests/package.json))
 INTEROP_PACKAGES := $(CACHE)/interop-node/.$(firstword $(shell cksum tests/interop/package.json))
 LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-server)
+SKYRL := $(CACHE)/skyrl/.0.4.0
+COOKBOOK := $(VENV)/.tinker-cookbook-0.8.1
 VLLM_ROUTER := $(CACHE)/router/bin/vllm-router
 
 ifndef LIBTORCH
@@ -24,7 +26,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := RLLM_BIN="$(abspath $(BIN))" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: demo build test lint check-without-libtorch interop bench bench-gateway
+.PHONY: demo build test lint check-without-libtorch interop bench bench-gateway bench-staleness
 
 demo: build
 	$(BIN)/rllm-train --config configs/quickstart.yaml
@@ -50,9 +52,9 @@ check-without-libtorch:
 	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES)
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(COOKBOOK)
 	$(PYTEST) tests/interop/test_llama_cpp.py
-	unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) tests/interop/test_agents.py'
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py'
 
 bench-gateway: build $(TEST_TOOLS) $(VLLM_ROUTER)
 	$(PYTHON) benches/gateway_cost.py $(BIN)/rllm-gateway "$(VLLM_ROUTER)"
@@ -60,6 +62,9 @@ bench-gateway: build $(TEST_TOOLS) $(VLLM_ROUTER)
 
 bench: build $(TEST_TOOLS)
 	"$(VENV)/bin/python" benches/against_trl.py $(BIN)/rllm-train
+
+bench-staleness: build $(TEST_TOOLS)
+	PYTHONPATH=tests "$(VENV)/bin/python" benches/staleness.py $(BIN)/rllm-train
 
 $(TORCH):
 	$(PYTHON) -m venv "$(VENV)"
@@ -72,6 +77,17 @@ $(TEST_TOOLS): $(TORCH)
 
 $(CACHE)/llama.cpp/bin/llama-server:
 	micromamba create --yes --prefix "$(CACHE)/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+$(SKYRL):
+	micromamba create --yes --prefix "$(@D)/python" --channel conda-forge python=3.12 'pytorch=*=cpu*' uv
+	"$(@D)/python/bin/uv" venv --clear --system-site-packages --python "$(@D)/python/bin/python" "$(@D)/venv"
+	"$(@D)/python/bin/uv" pip install --python "$(@D)/venv" --requirement tests/interop/skyrl-requirements.txt
+	"$(@D)/python/bin/uv" pip install --python "$(@D)/venv" --no-deps skyrl==0.4.0 peft==0.18.1 accelerate
+	touch "$@"
+
+$(COOKBOOK): $(TEST_TOOLS)
+	"$(VENV)/bin/pip" install --quiet torch==$(TORCH_VERSION) --requirement tests/requirements.txt tinker-cookbook==0.8.1
+	touch "$@"
 
 $(VLLM_ROUTER):
 	$(PYTHON) -m venv "$(CACHE)/router"

@@ -1,5 +1,5 @@
 # Teaches a 135M model to multiply by calling a calculator and reporting its result.
-# Each prompt opens with one worked example, without which the model would never try a call and so never be rewarded.
+# Each prompt opens with one worked example, so that the model tries the tool at all.
 project: math-tool
 agent: math-tool
 evaluator: math

@@ -135,12 +135,33 @@ paths:
   /episodes:
     get:
       tags: [management]
-      summary: "{episodes, cursor}: the sessions that reached a state, in that order, with their calls as steps"
+      summary: "{episodes, cursor, database}: the sessions that reached a state, in that order, with their calls as steps"
       parameters:
         - {name: after, in: query, description: The previous page's cursor, schema: {type: integer}}
         - {name: wait, in: query, description: Seconds to wait for one; at most 300, schema: {type: number, minimum: 0}}
         - {name: state, in: query, schema: {enum: [scored, closed], default: scored}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1}}
+        - {name: steps, in: query, description: False leaves out the trajectories, schema: {type: boolean, default: true}}
+      responses: *object
+  /admin/policy:
+    post:
+      tags: [management]
+      summary: Register a trainer's policy. The reply is a stream of events, each a sequence to sample or to cancel
+      parameters:
+        - {name: version, in: query, required: true, schema: {enum: [1]}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {type: object, required: [run, model, tokenizer, context_length]}}}
+      responses:
+        "200": {description: Commands, content: {text/event-stream: {}}}
+        default: *error
+  /admin/policy/tokens:
+    post:
+      tags: [management]
+      summary: Deliver what a registered policy has sampled
+      requestBody:
+        required: true
+        content: {application/json: {schema: {type: object, required: [link, events]}}}
       responses: *object
   /sessions/{session_uid}/traces:
     get:

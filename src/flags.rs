@@ -86,6 +86,7 @@ settings! {
     project "NAME" => "project": "Groups runs",
     experiment "NAME" => "experiment": "Names this run",
     output "DIR" => "output": "The run's folder",
+    gateway "URL" => "gateway": "A standalone gateway; without --agent, train on the sessions that get scored there",
     device "DEVICE" => "local.device": "auto, cpu, cuda or cuda:N",
 }
 

@@ -6,7 +6,7 @@ mod terminal;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
 use rllm_trainer_core::{AgentTrainer, BackendProvider, Subject, TrainConfig};
 
@@ -66,8 +66,10 @@ async fn run(cli: Cli, terminal: Arc<Terminal>) -> Result<u8> {
 }
 
 async fn trainer(config: &TrainConfig, terminal: &Arc<Terminal>) -> Result<AgentTrainer> {
-    let agent = config.agent.as_deref().context("no agent is set: give --agent, or `agent`")?;
-    let mut trainer = AgentTrainer::new(config.clone(), rllm_flows::agent(agent).await?);
+    let mut trainer = match &config.agent {
+        Some(agent) => AgentTrainer::new(config.clone(), rllm_flows::agent(agent).await?),
+        None => AgentTrainer::for_outside_agents(config.clone()),
+    };
     if let Some(evaluator) = &config.evaluator {
         trainer = trainer.evaluator(rllm_flows::evaluator(evaluator).await?);
     }

@@ -85,7 +85,7 @@ impl Terminal {
 
 impl Progress for Terminal {
     fn steps(&self, done: usize, total: usize) {
-        self.bar.set_length(total as u64);
+        self.bar.set_length(if total == usize::MAX { done + 1 } else { total } as u64);
         self.bar.set_position(done as u64);
     }
 
@@ -113,6 +113,9 @@ impl Progress for Terminal {
         }
         let failed = ["episodes/failed", "val/failed"].iter().filter_map(|name| metrics.get(name)).sum::<f64>();
         parts.extend((failed > 0.0).then(|| format!("{failed} failed")));
+        parts.extend(
+            metrics.get("episodes/skipped").filter(|count| *count > 0.0).map(|count| format!("{count} skipped")),
+        );
         parts.extend(metrics.get("val/accuracy").map(|accuracy| format!("validation accuracy {accuracy:.3}")));
         self.print(&parts.join("  "));
     }

@@ -5,9 +5,18 @@ import json
 import pytest
 from fake_worker import FakeWorker
 from gateway_process import Gateway
-from harness import Run, python, write_jsonl
+from harness import Run, python, started, write_jsonl
 from programs.letters import letters
 from services import serve
+
+
+@pytest.fixture(autouse=True)
+def end_started_processes():
+    yield
+    while started:
+        process = started.pop()
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture(scope="session")
@@ -71,16 +80,16 @@ def worker():
 
 @pytest.fixture
 def start_gateway(tmp_path_factory):
-    started = []
+    gateways = []
 
     def start(*flags, config=None, env=None):
         folder = tmp_path_factory.mktemp("gateway")
         (folder / "gateway.yaml").write_text(json.dumps(config or {}))
-        started.append(Gateway(folder, "--config", folder / "gateway.yaml", *flags, env=env))
-        return started[-1]
+        gateways.append(Gateway(folder, "--config", folder / "gateway.yaml", *flags, env=env))
+        return gateways[-1]
 
     yield start
-    for gateway in started:
+    for gateway in gateways:
         gateway.kill()
 
 

@@ -18,8 +18,8 @@ class Gateway:
         self.log_file = folder / "gateway.log"
         self.start()
 
-    def start(self):
-        command = [GATEWAY, "serve", "--port", "0", "--db-path", self.database, *self.flags]
+    def start(self, port=0):
+        command = [GATEWAY, "serve", "--port", str(port), "--db-path", self.database, *self.flags]
         with self.log_file.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log, env={**os.environ, **self.env})
         wait_until(lambda: "listening" in self.log or self.process.poll() is not None)

@@ -17,6 +17,9 @@ PROGRAMS = ROOT / "tests/programs"
 EXAMPLES = ROOT / "flows/examples"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Processes that must not outlive the test that started them.
+started = []
+
 
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
@@ -97,7 +100,12 @@ class Run:
         return self.train("eval", *overrides, **for_training, **flags)
 
     def start(self, *overrides, **flags):
-        return subprocess.Popen(self.command(*overrides, **flags), stdout=subprocess.PIPE, text=True, cwd=ROOT)
+        started.append(subprocess.Popen(self.command(*overrides, **flags), stdout=subprocess.PIPE, text=True, cwd=ROOT))
+        return started[-1]
+
+    def wait_for_step(self, step):
+        log = self.output / "metrics.jsonl"
+        wait_until(lambda: log.exists() and f'{{"step":{step},' in log.read_text())
 
     @property
     def metrics(self):

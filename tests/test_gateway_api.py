@@ -218,7 +218,7 @@ def test_scored_sessions_are_fed_in_order_once_and_across_a_restart(gateway):
     found = [(it["name"], it["reward"], it["signals"], it["steps"][0]["response_ids"]) for it in first["trajectories"]]
     assert found == [("agent", 1, {"style": 0.5}, ids()), ("judge", -1, {"style": 0.5}, ids())]
     assert [(it["task"]["instruction"], it["artifacts"]) for it in rest["episodes"]] == [("Why?", {"answer": "42"})]
-    assert gateway.get("/episodes", after=rest["cursor"]) == {"episodes": [], "cursor": rest["cursor"]}
+    assert gateway.get("/episodes", after=rest["cursor"]) == {**rest, "episodes": []}
     assert [episode["id"] for episode in gateway.get("/episodes", state="closed")["episodes"]] == ["a", "b"]
 
 

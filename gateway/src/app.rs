@@ -12,6 +12,7 @@ use crate::config::GatewayConfig;
 use crate::generate::Policy;
 use crate::limits::MAX_BODY_BYTES_IN_FLIGHT;
 use crate::metrics::Metrics;
+use crate::registry::Registry;
 use crate::session::Sessions;
 use crate::store::Store;
 use crate::workers::Workers;
@@ -25,7 +26,9 @@ pub(crate) struct App {
     /// Set if the gateway renders prompts for its workers.
     pub tokenizer: Option<Arc<ChatTokenizer>>,
     pub metrics: Metrics,
+    /// Set by a program that embeds the gateway.
     pub policy: RwLock<Option<Arc<Policy>>>,
+    pub registry: Arc<Registry>,
     pub weight_version: RwLock<Option<i64>>,
     /// Wakes those who wait for a session to end.
     pub outcomes: watch::Sender<()>,
@@ -45,17 +48,19 @@ impl App {
         let workers = Workers::new(config.worker_timeout())?;
         config.workers.iter().try_for_each(|worker| workers.add(worker.clone()).map(drop))?;
         let store = Store::open(config.database())?;
+        let stopping = CancellationToken::new();
         Ok(Arc::new(Self {
+            registry: Registry::open(Arc::clone(&store), stopping.clone())?,
             access: Access::new(&config),
             sessions: Sessions::new(Arc::clone(&store)),
             policy: RwLock::default(),
-            weight_version: RwLock::new(store.look_up(|reader| reader.weight_version())?),
+            weight_version: RwLock::new(store.look_up(|reader| reader.setting("weight_version"))?),
             call_slots: Arc::new(Semaphore::new(config.max_calls_in_flight)),
             body_bytes: Arc::new(Semaphore::new(MAX_BODY_BYTES_IN_FLIGHT)),
             tokenizer_slots: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))),
             metrics: Metrics::default(),
             outcomes: watch::Sender::new(()),
-            stopping: CancellationToken::new(),
+            stopping,
             tokenizer,
             workers,
             store,

@@ -8,8 +8,11 @@ mod python_json;
 mod template;
 mod vocabulary;
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::conversation::{Conversation, Message, Role};
 pub(crate) use self::detokenize::Detokenizer;
@@ -40,20 +43,49 @@ pub(crate) struct Bridge {
     pub keeps_thinking: bool,
 }
 
-impl ChatTokenizer {
+/// What a [`ChatTokenizer`] is made from.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenizerFiles {
+    /// The text of `tokenizer.json`.
+    tokenizer_json: String,
+    /// `tokenizer_config.json`, with the template in its `chat_template`.
+    tokenizer_config: Value,
+    /// `generation_config.json` and `config.json`, which name stop tokens.
+    model_configs: Vec<Value>,
+}
+
+impl TokenizerFiles {
     /// Reads them from a folder or the Hugging Face hub.
     pub async fn load(model: &str) -> Result<Self> {
         let files = ModelFiles::new(model)?;
-        let tokenizer = files.require("tokenizer.json").await?;
-        let mut settings: Map<_, _> =
-            files.json("tokenizer_config.json").await?.as_object().cloned().unwrap_or_default();
+        let read = |path: PathBuf| text::read(&path).with_context(|| format!("cannot read {}", path.display()));
+        let tokenizer_json = read(files.require("tokenizer.json").await?)?;
+        let mut settings = files.json("tokenizer_config.json").await?.as_object().cloned().unwrap_or_default();
         if let Some(path) = files.find("chat_template.jinja").await? {
-            let source = text::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            settings.insert("chat_template".into(), source.into());
+            settings.insert("chat_template".into(), read(path)?.into());
         }
-        let model_settings = [files.json("generation_config.json").await?, files.json("config.json").await?];
-        let load = move || Self::new(&std::fs::read(tokenizer)?, &settings.into(), &model_settings);
-        tokio::task::spawn_blocking(load).await?.with_context(|| format!("cannot load the tokenizer of `{model}`"))
+        let model_configs = vec![files.json("generation_config.json").await?, files.json("config.json").await?];
+        Ok(Self { tokenizer_json, tokenizer_config: settings.into(), model_configs })
+    }
+}
+
+impl ChatTokenizer {
+    /// Reads them from a folder or the Hugging Face hub.
+    pub async fn load(model: &str) -> Result<Self> {
+        let files = TokenizerFiles::load(model).await?;
+        Self::from_files(files).await.with_context(|| format!("cannot load the tokenizer of `{model}`"))
+    }
+
+    pub(crate) async fn from_files(files: TokenizerFiles) -> Result<Self> {
+        let parse = move || Self::new(files.tokenizer_json.as_bytes(), &files.tokenizer_config, &files.model_configs);
+        tokio::task::spawn_blocking(parse).await?
+    }
+
+    /// The most tokens that the model's files allow a prompt and its reply.
+    #[doc(hidden)]
+    pub fn context_length(&self) -> Option<usize> {
+        self.context_length
     }
 
     fn new(tokenizer: &[u8], settings: &Value, model_settings: &[Value]) -> Result<Self> {

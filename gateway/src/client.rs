@@ -1,13 +1,20 @@
 //! A client for the gateway's management routes.
 
-use anyhow::{Context, Result, bail};
-use reqwest::{Method, RequestBuilder};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::routes::path::encode;
 use crate::trace::Trace;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Longer than any wait that we ask of the gateway.
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Makes sessions and reads their traces.
 #[derive(Clone)]
@@ -15,6 +22,29 @@ pub struct GatewayClient {
     http: reqwest::Client,
     url: String,
     admin_key: Option<String>,
+    patience: Duration,
+}
+
+/// A page of `/episodes`, without steps.
+#[derive(Deserialize)]
+#[allow(missing_docs)]
+pub struct FeedPage {
+    pub episodes: Vec<EndedSession>,
+    pub database: String,
+}
+
+/// What was said when a session was closed or scored.
+#[derive(Deserialize)]
+#[allow(missing_docs)]
+pub struct EndedSession {
+    pub id: String,
+    pub cursor: i64,
+    pub task: Value,
+    pub reward: Option<f64>,
+    pub is_correct: bool,
+    pub signals: Option<BTreeMap<String, f64>>,
+    pub rewards: Option<BTreeMap<String, f64>>,
+    pub artifacts: Map<String, Value>,
 }
 
 /// What an agent needs to make calls in a session.
@@ -33,8 +63,15 @@ pub struct NewSession {
 impl GatewayClient {
     /// A client for the gateway at `url`, such as `http://127.0.0.1:9090`.
     pub fn new(url: &str, admin_key: Option<String>) -> Result<Self> {
-        let http = reqwest::Client::builder().no_proxy().build()?;
-        Ok(Self { http, url: url.trim_end_matches('/').to_owned(), admin_key })
+        let is_usable = reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
+        ensure!(is_usable, "a gateway's URL looks like http://127.0.0.1:9090, and `{url}` does not");
+        let http = reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
+        Ok(Self { http: http.build()?, url: url.trim_end_matches('/').to_owned(), admin_key, patience: Duration::ZERO })
+    }
+
+    /// Makes each request try again for this long while the gateway cannot be reached.
+    pub fn waiting_up_to(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
     /// Makes a session whose `sampling_params` replace those of its calls. Both values are objects, or null.
@@ -67,7 +104,39 @@ impl GatewayClient {
         self.send::<Value>(request).await.map(drop)
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    /// The sessions that were scored, or closed, after the cursor. It waits a while if there are none.
+    #[doc(hidden)]
+    pub async fn ended_sessions(&self, state: &str, after: i64) -> Result<FeedPage> {
+        self.send(self.request(Method::GET, &format!("/episodes?steps=false&wait=1&state={state}&after={after}"))).await
+    }
+
+    /// Scores a session. Returns false if it has another score, which stands.
+    #[doc(hidden)]
+    pub async fn reward(&self, uid: &str, score: &Value) -> Result<bool> {
+        match self
+            .send::<Value>(self.request(Method::POST, &format!("/sessions/{}/reward", encode(uid))).json(score))
+            .await
+        {
+            Err(error) if error.downcast_ref() == Some(&Refused(StatusCode::CONFLICT)) => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    /// Whether a trainer is connected.
+    #[doc(hidden)]
+    pub async fn has_policy(&self) -> Result<bool> {
+        let workers: Vec<Value> = self.send(self.request(Method::GET, "/admin/workers")).await?;
+        Ok(workers.iter().any(|worker| worker["kind"] == "policy" && worker["healthy"] == true))
+    }
+
+    /// Gives calls back to the gateway's own workers.
+    #[doc(hidden)]
+    pub async fn remove_policy(&self) -> Result<()> {
+        let path = format!("/admin/workers/{}", crate::registry::WORKER_ID);
+        self.send::<Value>(self.request(Method::DELETE, &path)).await.map(drop)
+    }
+
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.http.request(method, format!("{}{path}", self.url));
         match &self.admin_key {
             Some(key) => request.bearer_auth(key),
@@ -76,13 +145,41 @@ impl GatewayClient {
     }
 
     async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let response = request.send().await.with_context(|| format!("cannot reach the gateway at {}", self.url))?;
-        let status = response.status();
-        let body = response.bytes().await.context("the gateway's reply broke off")?;
-        if !status.is_success() {
-            let error: Value = serde_json::from_slice(&body).unwrap_or_default();
-            bail!("the gateway answered {status}: {}", error["error"]["message"].as_str().unwrap_or("no reason given"));
-        }
-        serde_json::from_slice(&body).context("cannot read the gateway's reply")
+        let body = self.patiently(&request, Response::bytes).await?;
+        serde_json::from_slice(&body).with_context(|| format!("cannot read the reply of the gateway at {}", self.url))
     }
+
+    /// Every request of this client can safely be made twice.
+    pub(crate) async fn patiently<T, F>(&self, request: &RequestBuilder, read: impl Fn(Response) -> F) -> Result<T>
+    where
+        F: Future<Output = reqwest::Result<T>>,
+    {
+        let (mut first_failure, mut pause) = (None, Duration::from_millis(50));
+        loop {
+            let cause = match request.try_clone().context("the admin key cannot be sent in a header")?.send().await {
+                Ok(response) if response.status().is_success() => match read(response).await {
+                    Ok(read) => return Ok(read),
+                    Err(error) => error.without_url().into(),
+                },
+                Ok(response) if (502..=504).contains(&response.status().as_u16()) => refusal(response).await,
+                Ok(response) => bail!(refusal(response).await),
+                Err(error) => error.without_url().into(),
+            };
+            if first_failure.get_or_insert_with(Instant::now).elapsed() >= self.patience {
+                return Err(cause.context(format!("cannot reach the gateway at {}", self.url)));
+            }
+            tokio::time::sleep(pause).await;
+            pause = (2 * pause).min(Duration::from_millis(500));
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the gateway answered {0}")]
+struct Refused(StatusCode);
+
+async fn refusal(response: Response) -> anyhow::Error {
+    let status = response.status();
+    let body: Value = response.json().await.unwrap_or_default();
+    anyhow!("{}", body["error"]["message"].as_str().unwrap_or("no reason given")).context(Refused(status))
 }

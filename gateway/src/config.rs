@@ -52,6 +52,8 @@ pub struct GatewayConfig {
     pub health_check_interval: f64,
     /// Seconds for which a worker may stay silent during a call.
     pub worker_timeout: f64,
+    /// Seconds for which calls wait for a trainer that has gone away.
+    pub policy_timeout: f64,
     /// Seconds that calls in flight get to finish at shutdown.
     pub drain_timeout: f64,
     /// Model calls past this many get a 503.
@@ -89,6 +91,7 @@ impl Default for GatewayConfig {
             strip_vllm_fields: true,
             health_check_interval: 10.0,
             worker_timeout: 3600.0,
+            policy_timeout: 600.0,
             drain_timeout: 30.0,
             max_calls_in_flight: 8192,
             retention_days: None,
@@ -189,6 +192,7 @@ impl GatewayConfig {
         let numbers = [
             ("health_check_interval", Some(self.health_check_interval), 0.01),
             ("worker_timeout", Some(self.worker_timeout), 0.01),
+            ("policy_timeout", Some(self.policy_timeout), 0.0),
             ("drain_timeout", Some(self.drain_timeout), 0.0),
             ("max_calls_in_flight", Some(self.max_calls_in_flight as f64), 1.0),
             ("retention_days", self.retention_days, 1e-6),

@@ -10,11 +10,22 @@ use crate::trace::Trace;
 const PAGE_BYTES: usize = 16 << 20;
 const DEFAULT_TRAJECTORY: &str = "agent";
 
-/// The JSON of the episodes that reached `state` after the cursor `after`, and the cursor that follows them.
-pub(crate) fn page(reader: Reader, state: SessionState, after: i64, limit: usize) -> Result<(Vec<String>, i64)> {
-    let (mut episodes, mut cursor, mut bytes) = (Vec::new(), after, 0);
-    for (position, uid) in reader.outcomes_after(state, after, limit)? {
-        let episode = assemble(reader, &uid)?.to_string();
+/// Which episodes to read.
+#[derive(Clone, Copy)]
+pub(crate) struct Selection {
+    pub state: SessionState,
+    pub after: i64,
+    pub limit: usize,
+    pub with_steps: bool,
+}
+
+/// The JSON of the episodes that reached a state after a cursor, and the cursor that follows them.
+pub(crate) fn page(reader: Reader, selection: Selection) -> Result<(Vec<String>, i64)> {
+    let (mut episodes, mut cursor, mut bytes) = (Vec::new(), selection.after, 0);
+    for (position, uid) in reader.outcomes_after(selection.state, selection.after, selection.limit)? {
+        let mut episode = if selection.with_steps { assemble(reader, &uid)? } else { ending(reader, &uid)? };
+        episode["cursor"] = position.into();
+        let episode = episode.to_string();
         (cursor, bytes) = (position, bytes + episode.len());
         episodes.push(episode);
         if bytes > PAGE_BYTES {
@@ -24,9 +35,25 @@ pub(crate) fn page(reader: Reader, state: SessionState, after: i64, limit: usize
     Ok((episodes, cursor))
 }
 
-fn assemble(reader: Reader, uid: &str) -> Result<Value> {
+/// What was said when the session ended.
+pub(crate) fn ending(reader: Reader, uid: &str) -> Result<Value> {
     let (closed, scored) = (reader.outcome(uid, SessionState::Closed)?, reader.outcome(uid, SessionState::Scored)?);
     let said = |field: &str| if scored[field].is_null() { &closed[field] } else { &scored[field] };
+    Ok(json!({
+        "id": uid,
+        "session_uid": uid,
+        "task": task(said("task_id"), said("task")),
+        "reward": scored["reward"],
+        "is_correct": scored["is_correct"] == true,
+        "signals": scored["signals"],
+        "rewards": scored["trajectories"],
+        "artifacts": said("artifacts").as_object().cloned().unwrap_or_default(),
+        "metadata": reader.session(uid)?.map(|session| session.metadata),
+    }))
+}
+
+fn assemble(reader: Reader, uid: &str) -> Result<Value> {
+    let mut episode = ending(reader, uid)?;
     let mut steps = Map::new();
     let mut last_reply = Value::Null;
     let mut traces = reader.traces(TraceFilter { sessions: Some(vec![uid.into()]), ..TraceFilter::default() })?;
@@ -41,21 +68,14 @@ fn assemble(reader: Reader, uid: &str) -> Result<Value> {
         }
     }
     let trajectories = steps.into_iter().enumerate().map(|(index, (name, steps))| {
-        let reward = scored["trajectories"].get(&name).unwrap_or(&scored["reward"]);
-        json!({"uid": format!("{uid}:{index}"), "name": name, "reward": reward, "signals": scored["signals"], "steps": steps})
+        let reward = episode["rewards"].get(&name).unwrap_or(&episode["reward"]);
+        json!({"uid": format!("{uid}:{index}"), "name": name, "reward": reward, "signals": episode["signals"], "steps": steps})
     });
-    let mut artifacts = said("artifacts").as_object().cloned().unwrap_or_default();
-    artifacts.entry("answer").or_insert(last_reply);
-    Ok(json!({
-        "id": uid,
-        "session_uid": uid,
-        "task": task(said("task_id"), said("task")),
-        "reward": scored["reward"],
-        "is_correct": scored["is_correct"] == true,
-        "artifacts": artifacts,
-        "metadata": reader.session(uid)?.map(|session| session.metadata),
-        "trajectories": trajectories.collect::<Value>(),
-    }))
+    episode["trajectories"] = trajectories.collect();
+    if episode["artifacts"]["answer"].is_null() {
+        episode["artifacts"]["answer"] = last_reply;
+    }
+    Ok(episode)
 }
 
 /// `task` may be a whole task, a dataset's row, or only an instruction.

@@ -17,9 +17,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::{AbortHandle, Abortable, BoxStream, SelectAll};
+use serde_json::{Value, json};
 
 use self::markup::Piece;
 pub use self::policy::Policy;
+pub(crate) use self::policy::Registrant;
 use self::prompt::Prompt;
 use self::reader::Reader;
 use self::request::Request;
@@ -92,7 +94,7 @@ async fn prepare(
     let (store, session, policy) = (Arc::clone(&app.store), Arc::clone(session), Arc::clone(policy));
     let work = move || {
         let _slot = slot;
-        let request = Request::parse(route, &body, &session.settings().sampling_params)?;
+        let request = Request::parse(route, &body, &policy.overrides(&session.settings()))?;
         let prompt = prompt::build(&policy, &request.input, &store, &session.uid)?;
         Ok((request, prompt))
     };
@@ -106,6 +108,7 @@ impl Generation {
         record.response_id.get_or_insert_with(|| wire.id.clone());
         record.logprob_kind = Some(policy.sampler.logprob_kind());
         record.metadata.extend(prompt.notes.clone());
+        record.metadata.extend(policy.registrant.as_ref().map(|it| ("run".into(), it.run.clone().into())));
         record.metadata.extend(grammar.as_ref().map(|_| ("constrained".into(), true.into())));
         record.is_knowingly_untrainable = grammar.is_some();
         let readers = vec![Reader::new(request, &prompt, policy.tokenizer.tool_format()); request.choices];
@@ -151,7 +154,14 @@ impl Generation {
 
     fn read(&mut self, index: usize, token: SampledToken) -> Result<Vec<Piece>, ApiError> {
         let record = &mut self.call.record;
-        record.weight_version = token.weight_version.or(record.weight_version);
+        if record.choices.iter().all(|choice| choice.completion_ids.is_empty()) {
+            record.weight_version = token.weight_version.or(record.weight_version);
+        } else if let Some(version) = token.weight_version.filter(|it| Some(*it) != record.weight_version)
+            && let Value::Array(later) = record.metadata.entry("later_weight_versions").or_insert(json!([]))
+            && !later.contains(&version.into())
+        {
+            later.push(version.into());
+        }
         let choice = &mut record.choices[index];
         let pieces = self.readers[index].push(&self.policy.tokenizer.vocabulary, token, choice)?;
         if choice.finish_reason.is_some() {

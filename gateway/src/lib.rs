@@ -21,6 +21,7 @@ mod json;
 mod limits;
 mod metrics;
 mod proxy;
+mod registry;
 mod reply;
 mod routes;
 mod sampler;
@@ -46,12 +47,16 @@ pub use trace::{LogprobKind, TokenCounts, Trace, TraceStatus};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::access::new_key;
+    pub use crate::chat::TokenizerFiles;
+    pub use crate::client::{EndedSession, FeedPage};
     pub use crate::clock::{local_time, unix_now};
     pub use crate::export::export;
     pub use crate::files::{
         hub::{ModelFiles, fetch_dataset},
         settings, text,
     };
+    pub use crate::registry::protocol::Registration;
+    pub use crate::registry::trainer_side::RegisteredPolicy;
     pub use crate::routes::path::encode as encode_id;
     pub use crate::server::raise_open_file_limit;
 }

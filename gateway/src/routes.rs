@@ -7,6 +7,7 @@ mod inference;
 mod listing;
 mod outcomes;
 pub(crate) mod path;
+mod policy;
 mod sessions;
 mod traces;
 
@@ -56,7 +57,9 @@ async fn manage(app: &App, route: Management, head: Parts, body: Incoming) -> Re
         Management::Trace(id) => traces::show(app, id).await,
         Management::AddWorker => admin::add_worker(app, body::typed(&body)?),
         Management::ListWorkers => ok(admin::workers(app)),
-        Management::RemoveWorker(id) => admin::remove_worker(app, &id),
+        Management::RemoveWorker(id) => admin::remove_worker(app, &id).await,
+        Management::RegisterPolicy => policy::register(app, query(&head)?, &body).await,
+        Management::PolicyTokens => policy::take_tokens(app, body::typed(&body)?),
         Management::WorkerHealth => admin::worker_health(app),
         Management::Metrics => admin::metrics(app),
         Management::Reload => admin::reload(app).await,

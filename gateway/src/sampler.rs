@@ -1,6 +1,7 @@
 //! The token-level interface between the gateway and a model.
 
 use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
 
 use crate::trace::LogprobKind;
 
@@ -29,7 +30,7 @@ pub trait Sampler: Send + Sync {
 pub struct Refusal(pub String);
 
 /// One sequence to sample. The gateway has checked every value.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SampleRequest {
     /// Never empty.
@@ -88,7 +89,8 @@ impl SampledToken {
 }
 
 /// Why a sequence ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Finish {
     /// A stop token was sampled.

@@ -91,7 +91,20 @@ async fn serve(listener: TcpListener, app: Arc<App>) {
         let app = Arc::clone(&app);
         async move { upkeep::run(&app).await }
     }));
-    while let Some(accepted) = app.stopping.run_until_cancelled(listener.accept()).await {
+    let drain_timeout = Duration::from_secs_f64(app.config.drain_timeout);
+    // A trainer's tokens come as requests, so those of calls in flight must still be let in.
+    let mut closing = std::pin::pin!(async {
+        app.stopping.cancelled().await;
+        let deadline = tokio::time::Instant::now() + drain_timeout;
+        let _ = tokio::time::timeout_at(deadline, app.registry.drained()).await;
+        deadline
+    });
+    let deadline = loop {
+        let accepted = tokio::select! {
+            biased;
+            deadline = &mut closing => break deadline,
+            accepted = listener.accept() => accepted,
+        };
         while connections.try_join_next().is_some() {}
         let socket = match accepted {
             Ok((socket, _)) => socket,
@@ -109,9 +122,10 @@ async fn serve(listener: TcpListener, app: Arc<App>) {
             Box::pin(async move { Ok::<_, Infallible>(routes::dispatch(app, request).await) })
         });
         connections.spawn(graceful.watch(http.serve_connection(TokioIo::new(socket), service)));
-    }
+    };
     drop((listener, upkeep));
-    if tokio::time::timeout(Duration::from_secs_f64(app.config.drain_timeout), graceful.shutdown()).await.is_err() {
+    app.registry.link().iter().for_each(|link| link.close());
+    if tokio::time::timeout_at(deadline, graceful.shutdown()).await.is_err() {
         tracing::warn!("calls still running after `drain_timeout` are stored as aborted");
     }
     connections.shutdown().await;

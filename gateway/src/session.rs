@@ -50,6 +50,8 @@ pub(crate) struct SessionSettings {
     /// These replace the fields of the same names in each request.
     pub sampling_params: Map<String, Value>,
     pub closed: bool,
+    /// The training run that made the session, if one did.
+    pub run: Option<String>,
 }
 
 pub(crate) struct Session {

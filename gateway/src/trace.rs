@@ -67,6 +67,12 @@ impl Trace {
         self.metadata.contains_key("constrained")
     }
 
+    /// The versions of all weights that had a part in it. There are several if its trainer was restarted in mid-reply.
+    pub fn weight_versions(&self) -> impl Iterator<Item = i64> {
+        let later = self.metadata.get("later_weight_versions").and_then(Value::as_array);
+        self.weight_version.into_iter().chain(later.into_iter().flatten().filter_map(Value::as_i64))
+    }
+
     /// The code of the error that a failed call ended with, such as `context_length_exceeded`.
     pub fn error_code(&self) -> Option<&str> {
         self.metadata.get("error")?.get("code")?.as_str()

@@ -1,4 +1,4 @@
-//! The gateway's periodic work: health checks and retention.
+//! The gateway's periodic work: health checks, retention, and watching over a registered policy.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub(crate) async fn run(app: &App) {
             tokio::time::sleep(RETENTION_INTERVAL).await;
         }
     };
-    tokio::join!(health, retention);
+    tokio::join!(health, retention, app.registry.supervise(Duration::from_secs_f64(app.config.policy_timeout)));
 }
 
 /// Deletes whole sessions, idlest first, and none with a call in flight.

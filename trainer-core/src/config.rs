@@ -56,6 +56,8 @@ section! {
         agent: Option<String> = None,
         /// Likewise.
         evaluator: Option<String> = None,
+        /// The URL of a standalone gateway. Unset, the run has one of its own.
+        gateway: Option<String> = None,
         /// Groups runs.
         project: String = "rllm".into(),
         /// Names this run. Unset, it is the time of its start.
@@ -234,6 +236,8 @@ section! {
         timeout_reward: Option<f64> = None,
         /// The run stops when more than this share of a step's rollouts fail.
         max_failed_fraction: f64 = 0.75,
+        /// Seconds for which a standalone gateway may be unreachable.
+        gateway_timeout_s: f64 = 600.0,
         /// Take rewards and advantages from the episodes that the agent returns.
         trust_agent_rewards: bool = false,
     }
@@ -362,9 +366,21 @@ impl AlgorithmConfig {
         self.min_group_size.unwrap_or(self.group_size.min(2))
     }
 
+    /// Rollouts from older weights always get the correction: PPO would clip around weights that are gone.
+    pub(crate) fn importance_correction(&self) -> Option<TisMode> {
+        self.tis_mode.or((self.max_staleness > 0 && !self.corrects_in_the_loss()).then_some(TisMode::Token))
+    }
+
+    /// With one optimizer step a batch, every loss has the gradient of the capped ratio times the logprob's, which is
+    /// CISPO's. That saves the pass that scores the batch first.
+    fn corrects_in_the_loss(&self) -> bool {
+        self.max_staleness > 0 && self.tis_mode.is_none() && self.minibatches == 1
+    }
+
     pub(crate) fn token_loss(&self) -> Loss {
         let (low, high) = (1.0 - self.eps_clip, 1.0 + self.eps_clip_high.unwrap_or(self.eps_clip));
         match self.loss {
+            _ if self.corrects_in_the_loss() => Loss::Cispo { low: 0.0, high: self.tis_cap },
             LossKind::ImportanceSampling => Loss::ImportanceSampling,
             LossKind::Ppo => Loss::Ppo { low, high },
             LossKind::Cispo => Loss::Cispo { low, high },

@@ -9,6 +9,7 @@ pub mod config;
 mod dataset;
 mod episode;
 mod flow;
+mod lineage;
 mod loss;
 mod metrics;
 mod progress;
@@ -16,6 +17,7 @@ mod rollout;
 mod rows;
 mod run_folder;
 mod saved_model;
+mod source;
 mod trainer;
 mod update;
 

@@ -18,7 +18,7 @@ pub enum Phase {
 
 /// Hears of a run's progress. `()` ignores it.
 pub trait Progress: Send + Sync {
-    /// `done` of the run's `total` steps are finished.
+    /// `done` of the run's `total` steps are finished. A run without a set length has `usize::MAX`.
     fn steps(&self, _done: usize, _total: usize) {}
 
     /// `done` of this phase's `total` rollouts have ended. A phase without rollouts has a total of 0.

@@ -1,18 +1,22 @@
 //! Runs an agent on tasks through the gateway, and scores what it did. A failed rollout is a value.
 
+mod adopt;
 mod attempt;
 mod enrich;
 mod score;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Result, bail};
 use rllm_gateway::GatewayClient;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::enrich::DEFAULT_NAME;
-use crate::config::TrainConfig;
+use crate::config::{TrainConfig, WorkflowConfig};
 use crate::episode::{Episode, Task};
 use crate::flow::{AgentFlow, Evaluator};
 use crate::progress::{Phase, Progress};
@@ -21,7 +25,14 @@ use crate::rows::MergedRow;
 pub(crate) struct Runner {
     pub config: Arc<TrainConfig>,
     pub gateway: GatewayClient,
-    pub flow: Arc<dyn AgentFlow>,
+    /// The run's id.
+    pub run: String,
+    /// How often a standalone gateway has been lost.
+    pub outages: Arc<AtomicU64>,
+    /// One for each rollout that may run at once.
+    pub slots: Semaphore,
+    /// `None` where agents run elsewhere.
+    pub flow: Option<Arc<dyn AgentFlow>>,
     pub evaluator: Option<Arc<dyn Evaluator>>,
     pub progress: Arc<dyn Progress>,
     pub stop: CancellationToken,
@@ -45,12 +56,15 @@ pub(crate) struct Rollout {
     /// For each trajectory.
     pub rows: Vec<Vec<MergedRow>>,
     pub retries: usize,
+    /// Of the weights that sampled its replies.
+    pub versions: Vec<i64>,
 }
 
 /// A step's rollouts so far, which `workflow.max_failed_fraction` is a share of.
 #[derive(Default)]
 pub(crate) struct Tally {
-    planned: usize,
+    pub planned: usize,
+    pub ended: usize,
     failed: usize,
 }
 
@@ -64,11 +78,11 @@ impl Runner {
     pub async fn run(
         self: &Arc<Self>,
         phase: Phase,
-        (total, tally): (usize, &mut Tally),
+        total: usize,
         jobs: impl Iterator<Item = Result<Job>>,
     ) -> Result<Vec<Rollout>> {
         let mut running = JoinSet::new();
-        let result = self.stop.run_until_cancelled(self.drive(&mut running, phase, (total, tally), jobs)).await;
+        let result = self.stop.run_until_cancelled(self.drive(&mut running, phase, total, jobs)).await;
         running.shutdown().await;
         result.ok_or(Interrupted)?
     }
@@ -77,12 +91,12 @@ impl Runner {
         self: &Arc<Self>,
         running: &mut JoinSet<Result<(usize, Rollout)>>,
         phase: Phase,
-        (total, tally): (usize, &mut Tally),
+        total: usize,
         jobs: impl Iterator<Item = Result<Job>>,
     ) -> Result<Vec<Rollout>> {
         let workflow = &self.config.workflow;
         let (mut jobs, mut done) = (jobs.enumerate(), Vec::new());
-        tally.planned += total;
+        let mut tally = Tally { planned: total, ..Tally::default() };
         loop {
             self.progress.phase(phase, done.len(), total);
             for (index, job) in jobs.by_ref().take(workflow.n_parallel_tasks - running.len()) {
@@ -91,19 +105,7 @@ impl Runner {
             }
             let Some(ended) = running.join_next().await else { break };
             let (index, rollout) = ended??;
-            if let Some(error) = rollout.error() {
-                tally.failed += 1;
-                let Tally { planned, failed } = *tally;
-                let task = &rollout.episode.task.id;
-                if failed as f64 > workflow.max_failed_fraction * planned as f64 {
-                    bail!(
-                        "{failed} of {planned} rollouts failed (see `workflow.max_failed_fraction`); on task {task}: {error}"
-                    );
-                }
-                if failed == 1 {
-                    tracing::warn!("a rollout on task {task} failed and is left out: {error}");
-                }
-            }
+            tally.count(&rollout, workflow)?;
             done.push((index, rollout));
         }
         done.sort_by_key(|(index, _)| *index);
@@ -111,10 +113,50 @@ impl Runner {
     }
 }
 
-impl Rollout {
-    fn error(&self) -> Option<&str> {
-        self.episode.metadata.get("error").filter(|_| self.episode.reward.is_none())?.as_str()
+impl Tally {
+    /// An error once too many have failed.
+    pub fn count(&mut self, rollout: &Rollout, workflow: &WorkflowConfig) -> Result<()> {
+        self.ended += 1;
+        let Some(error) = rollout.episode.error() else { return Ok(()) };
+        self.failed += 1;
+        let (failed, total, task) = (self.failed, self.planned.max(self.ended), &rollout.episode.task.id);
+        if failed as f64 > workflow.max_failed_fraction * total as f64 {
+            bail!("{failed} of {total} rollouts failed (see `workflow.max_failed_fraction`); on task {task}: {error}");
+        }
+        if failed == 1 {
+            tracing::warn!("a rollout on task {task} failed and is left out: {error}");
+        }
+        Ok(())
     }
+}
+
+impl Episode {
+    /// What it failed with, if it did.
+    pub(crate) fn error(&self) -> Option<&str> {
+        self.metadata.get("error").filter(|_| self.reward.is_none())?.as_str()
+    }
+}
+
+/// What replaces an agent's own sampling settings. A null only takes the agent's value away.
+pub(crate) fn sampling_params(config: &TrainConfig, is_validation: bool, seed: Option<u64>) -> Value {
+    let sampling = &config.sampling;
+    let for_validation = |value: Option<f64>| value.filter(|_| is_validation);
+    let mut params = json!({
+        "temperature": for_validation(sampling.val_temperature).unwrap_or(sampling.temperature),
+        "top_p": for_validation(sampling.val_top_p).unwrap_or(sampling.top_p),
+        "max_tokens": config.data.max_response_length,
+        "seed": seed,
+        "top_k": null,
+        "min_p": null,
+        "frequency_penalty": null,
+        "presence_penalty": null,
+        "repetition_penalty": null,
+        "logit_bias": null,
+    });
+    if !sampling.chat_template_kwargs.is_empty() {
+        params["chat_template_kwargs"] = sampling.chat_template_kwargs.clone().into();
+    }
+    params
 }
 
 /// A seed that stands for the run's seed and a place in the run.

@@ -12,19 +12,29 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::checkpoints::{Position, last_checkpoint};
+pub(crate) use self::logs::append;
 use crate::config::{ModelConfig, TrainConfig};
 
 const FORMAT_VERSION: u32 = 1;
 const MARKER: &str = "run.json";
 const SETTINGS: &str = "config.yaml";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Versioned {
     format_version: u32,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Marker {
+    format_version: u32,
+    #[serde(default)]
+    id: String,
+}
+
 pub(crate) struct RunFolder {
     pub path: PathBuf,
+    /// Tells this run from others at a gateway, also after a resume.
+    pub id: String,
     /// The TensorBoard event file.
     events: PathBuf,
     /// Keeps a second trainer out.
@@ -52,7 +62,7 @@ impl RunFolder {
         let names = Path::new(&config.project).components().chain(Path::new(experiment).components());
         let inside: PathBuf = names.filter(|part| matches!(part, Component::Normal(_))).collect();
         let events = path.join("tensorboard").join(inside).join("events.out.tfevents.0.rllm");
-        let mut folder = Self { path, events, lock: None };
+        let mut folder = Self { path, id: uuid::Uuid::new_v4().to_string(), events, lock: None };
         let is_empty = match folder.path.read_dir() {
             Ok(mut entries) => entries.next().is_none(),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => true,
@@ -70,7 +80,7 @@ impl RunFolder {
 
     fn lock(&mut self) -> Result<()> {
         let marker = self.path.join(MARKER);
-        read_versioned::<Versioned>(&marker)?;
+        self.id = read_versioned::<Marker>(&marker)?.id;
         let file = File::open(marker)?;
         ensure!(file.try_lock().is_ok(), "another trainer is using {}", self.path.display());
         self.lock = Some(file);
@@ -84,7 +94,7 @@ impl RunFolder {
             fs::create_dir_all(self.path.join("episodes"))?;
             if self.lock.is_none() {
                 let marker = File::create_new(self.path.join(MARKER))?;
-                serde_json::to_writer(marker, &Versioned { format_version: FORMAT_VERSION })?;
+                serde_json::to_writer(marker, &Marker { format_version: FORMAT_VERSION, id: self.id.clone() })?;
                 self.lock()?;
             }
             let staged = self.path.join("config.yaml.partial");

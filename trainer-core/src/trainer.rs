@@ -1,7 +1,7 @@
 //! Sets a run up: checks all that can be checked quickly, then loads the model and starts the gateway.
 
-mod batches;
 mod evaluation;
+mod host;
 mod run;
 mod validation;
 
@@ -9,11 +9,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rllm_gateway::{ChatTokenizer, Gateway, GatewayClient, GatewayConfig, Policy, Sampler};
+use rllm_gateway::{ChatTokenizer, GatewayClient, GatewayConfig};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use self::batches::Batches;
 pub use self::evaluation::Subject;
+use self::host::Host;
 use self::run::Run;
 pub use self::validation::Validation;
 use crate::backend::BackendProvider;
@@ -23,11 +24,12 @@ use crate::flow::{AgentFlow, Evaluator};
 use crate::progress::{Phase, Progress};
 use crate::rollout::{Interrupted, Runner};
 use crate::run_folder::{Position, RunFolder, last_checkpoint};
+use crate::source::{Launched, Pulled, Source};
 
 /// Trains an agent.
 pub struct AgentTrainer {
     config: Arc<TrainConfig>,
-    flow: Arc<dyn AgentFlow>,
+    flow: Option<Arc<dyn AgentFlow>>,
     evaluator: Option<Arc<dyn Evaluator>>,
     progress: Arc<dyn Progress>,
     stop: CancellationToken,
@@ -54,7 +56,13 @@ pub struct Summary {
 impl AgentTrainer {
     /// A trainer for `flow`. It needs an evaluator too, unless `workflow.trust_agent_rewards` is set.
     pub fn new(config: TrainConfig, flow: Arc<dyn AgentFlow>) -> Self {
-        Self { config: Arc::new(config), flow, evaluator: None, progress: Arc::new(()), stop: CancellationToken::new() }
+        Self { flow: Some(flow), ..Self::for_outside_agents(config) }
+    }
+
+    /// A trainer for the sessions that get scored at `config.gateway`. With an evaluator, it scores closed ones itself.
+    pub fn for_outside_agents(config: TrainConfig) -> Self {
+        let (progress, stop) = (Arc::new(()), CancellationToken::new());
+        Self { config: Arc::new(config), flow: None, evaluator: None, progress, stop }
     }
 
     /// Scores episodes with `evaluator`.
@@ -85,38 +93,53 @@ impl AgentTrainer {
 
     async fn prepare(&self, provider: &dyn BackendProvider, mut folder: RunFolder) -> Result<Run> {
         let config = &self.config;
-        let train = config.data.train.as_ref().context("no tasks are set: give --train-dataset, or `data.train`")?;
-        let train = self.dataset(train).await?;
+        let (checkpoint, saved) = last_checkpoint(&folder.path)?.unzip();
+        let position = saved.unwrap_or_default();
+        let source = self.source(&position).await?;
         let val = match &config.data.val {
             Some(source) => Some(self.dataset(source).await?),
             None => None,
         };
         folder.check_same_model(config)?;
         provider.check(config).await?;
-        let (checkpoint, position) = last_checkpoint(&folder.path)?.unzip();
-        let Position { step, tasks_drawn } = position.unwrap_or_default();
-        let batches = Batches::new(train, config, tasks_drawn);
+        let standalone = match &config.gateway {
+            Some(url) => Some(host::connect(url, config).await?),
+            None => None,
+        };
 
-        self.progress.steps(step, batches.total_steps(step));
+        self.progress.steps(position.step, source.total_steps(position.step));
         self.progress.phase(Phase::Loading, 0, 0);
         let tokenizer = Arc::new(ChatTokenizer::load(&config.model.name).await?);
         let backend = provider.open(config, checkpoint.as_deref()).await?;
-        folder.start(config, position.map(|position| position.step))?;
-        let (gateway, runner) = self.start_gateway(&folder, GatewayConfig::default()).await?;
-        let position = position.unwrap_or_default();
+        folder.start(config, checkpoint.as_ref().map(|_| position.step))?;
+        let (host, runner) = match standalone {
+            Some(client) => {
+                let runner = self.runner(client.clone(), &folder);
+                let (run, outages) = (folder.id.clone(), Arc::clone(&runner.outages));
+                (Host::Standalone { client, run, outages, policy: None }, runner)
+            }
+            None => {
+                let (gateway, client) = host::embed(config, &folder, GatewayConfig::default()).await?;
+                (Host::Embedded { gateway, tokenizer }, self.runner(client, &folder))
+            }
+        };
         let summary = Summary { output: folder.path.clone(), step: position.step, checkpoint, ..Summary::default() };
-        Ok(Run {
-            config: Arc::clone(config),
-            folder,
-            backend,
-            gateway,
-            tokenizer,
-            runner,
-            batches,
-            val,
-            position,
-            summary,
-        })
+        Ok(Run { config: Arc::clone(config), folder, backend, host, runner, source, val, position, summary })
+    }
+
+    async fn source(&self, position: &Position) -> Result<Source> {
+        let (config, is_scorer) = (&self.config, self.evaluator.is_some());
+        if self.flow.is_some() {
+            let tasks =
+                config.data.train.as_ref().context("no tasks are set: give --train-dataset, or `data.train`")?;
+            return Ok(Source::Launched(Launched::new(self.dataset(tasks).await?, config, &position.source)));
+        }
+        config.validate_for_outside_agents()?;
+        let tasks = match &config.data.train {
+            Some(source) => Some(Dataset::open(source, &config.data, self.evaluator.clone()).await?),
+            None => None,
+        };
+        Ok(Source::Pulled(Pulled::new(tasks, config, is_scorer, &position.source)?))
     }
 
     async fn dataset(&self, source: &str) -> Result<Dataset> {
@@ -127,35 +150,19 @@ impl AgentTrainer {
         Dataset::open(source, &self.config.data, self.evaluator.clone()).await
     }
 
-    /// A gateway on loopback, whose admin key only this process knows.
-    async fn start_gateway(&self, folder: &RunFolder, mut settings: GatewayConfig) -> Result<(Gateway, Arc<Runner>)> {
-        let admin_key = Some(rllm_gateway::internal::new_key());
-        settings.port = 0;
-        settings.db_path = Some(folder.database());
-        settings.admin_key = admin_key.clone();
-        // Many agents send a fixed key, or none.
-        settings.secret_session_urls = true;
-        settings.drain_timeout = 2.0;
-        settings.max_calls_in_flight = settings.max_calls_in_flight.max(16 * self.config.workflow.n_parallel_tasks);
-        let gateway = Gateway::start(settings).await?;
-        let runner = Runner {
+    fn runner(&self, gateway: GatewayClient, folder: &RunFolder) -> Arc<Runner> {
+        Arc::new(Runner {
             config: Arc::clone(&self.config),
-            gateway: GatewayClient::new(&gateway.url(), admin_key)?,
-            flow: Arc::clone(&self.flow),
+            gateway,
+            run: folder.id.clone(),
+            outages: Arc::default(),
+            slots: Semaphore::new(self.config.workflow.n_parallel_tasks),
+            flow: self.flow.clone(),
             evaluator: self.evaluator.clone(),
             progress: Arc::clone(&self.progress),
             stop: self.stop.clone(),
-        };
-        Ok((gateway, Arc::new(runner)))
+        })
     }
-}
-
-fn policy(config: &TrainConfig, tokenizer: Arc<ChatTokenizer>, sampler: Arc<dyn Sampler>) -> Policy {
-    let mut policy = Policy::new(&config.model.name, tokenizer, sampler);
-    policy.max_prompt_length = config.data.max_prompt_length;
-    policy.token_continuation = config.sampling.token_continuation;
-    policy.keep_thinking = config.sampling.keep_thinking;
-    policy
 }
 
 fn is_interruption(error: &anyhow::Error) -> bool {

@@ -115,7 +115,7 @@ impl Update<'_> {
                 self.measured.kl.extend(sequence.penalize_kl(&mut base, algorithm.kl_beta));
             }
         }
-        if let Some(mode) = algorithm.tis_mode {
+        if let Some(mode) = algorithm.importance_correction() {
             sequences.retain(|sequence| sequence.has_signal());
             let batch = self.batch(sequences.iter().map(|it| &**it));
             let current = self.backend.forward(Arc::clone(&batch), Weights::Current).await?;

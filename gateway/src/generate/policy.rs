@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
+
 use crate::chat::ChatTokenizer;
 use crate::error::ApiError;
 use crate::sampler::Sampler;
+use crate::session::SessionSettings;
 
 /// A model that the gateway samples from by token id.
 #[derive(Clone)]
@@ -22,6 +25,14 @@ pub struct Policy {
     pub token_continuation: bool,
     /// Continue also where the template would drop earlier thinking. Otherwise such a turn is rendered afresh.
     pub keep_thinking: bool,
+    pub(crate) registrant: Option<Registrant>,
+}
+
+/// The training run that registered a policy.
+#[derive(Clone)]
+pub(crate) struct Registrant {
+    pub run: String,
+    pub sampling_params: Map<String, Value>,
 }
 
 impl Policy {
@@ -34,7 +45,20 @@ impl Policy {
             max_prompt_length: None,
             token_continuation: true,
             keep_thinking: true,
+            registrant: None,
         }
+    }
+
+    /// What replaces a call's own settings. A run sets those of its own sessions itself, since validation differs.
+    pub(super) fn overrides(&self, session: &SessionSettings) -> Map<String, Value> {
+        let mut overrides = session.sampling_params.clone();
+        if let Some(registrant) = self.registrant.as_ref().filter(|it| session.run.as_ref() != Some(&it.run)) {
+            // Of two limits on a reply, the lower holds.
+            let limits = ["max_tokens", "max_completion_tokens"].map(|key| overrides.remove(key)?.as_u64());
+            overrides.extend(registrant.sampling_params.clone());
+            overrides.extend(limits.into_iter().flatten().min().map(|it| ("max_completion_tokens".into(), it.into())));
+        }
+        overrides
     }
 
     pub(super) fn check_prompt_length(&self, tokens: usize, qualifier: &str) -> Result<(), ApiError> {

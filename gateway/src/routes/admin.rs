@@ -8,21 +8,22 @@ use super::{Result, ok};
 use crate::app::App;
 use crate::config::WorkerConfig;
 use crate::error::ApiError;
-use crate::metrics;
+use crate::{metrics, registry};
 
 pub(super) fn add_worker(app: &App, config: WorkerConfig) -> Result {
     ok(app.workers.add(config)?.describe())
 }
 
-pub(super) fn remove_worker(app: &App, id: &str) -> Result {
-    if !app.workers.remove(id) {
+pub(super) async fn remove_worker(app: &App, id: &str) -> Result {
+    let was_policy = id == registry::WORKER_ID && app.registry.remove().await?;
+    if !was_policy && !app.workers.remove(id) {
         return Err(ApiError::not_found(format!("there is no worker {id:?}")));
     }
     ok(json!({"removed": id}))
 }
 
 pub(super) fn workers(app: &App) -> Vec<Value> {
-    app.workers.all().iter().map(|worker| worker.describe()).collect()
+    app.workers.all().iter().map(|worker| worker.describe()).chain(app.registry.describe()).collect()
 }
 
 pub(super) fn worker_health(app: &App) -> Result {
@@ -54,7 +55,7 @@ pub(super) struct WeightVersion {
 }
 
 pub(super) async fn set_weight_version(app: &App, WeightVersion { weight_version }: WeightVersion) -> Result {
-    app.store.write(move |database| database.set_weight_version(weight_version)).await?;
+    app.store.write(move |database| database.set_setting("weight_version", Some(weight_version))).await?;
     *app.weight_version.write() = Some(weight_version);
     ok(json!({"weight_version": weight_version}))
 }

@@ -59,7 +59,8 @@ pub(super) async fn answer(app: Arc<App>, target: Target, head: Parts, admitted:
 
 /// `None` where workers render the prompt.
 async fn policy_for(app: &Arc<App>, session: &Arc<Session>, members: &[Member<'_>]) -> Result<Option<Arc<Policy>>> {
-    let policy = app.policy.read().clone();
+    let embedded = app.policy.read().clone();
+    let policy = if embedded.is_some() { embedded } else { app.registry.policy().await? };
     let Some(tokenizer) = app.tokenizer.as_ref().filter(|_| policy.is_none()) else { return Ok(policy) };
     let asked = members.iter().rfind(|member| member.key == "model").map(|member| crate::json::lossy(member.value));
     let asked = session.settings().sampling_params.get("model").cloned().or(asked);
@@ -103,7 +104,7 @@ async fn count_tokens(app: &App, session: &Arc<Session>, policy: Option<Arc<Poli
 }
 
 async fn unrecorded(app: &App, session: &Session, path: &str, head: &Parts, body: Bytes) -> Result {
-    let served = app.policy.read().as_ref().map(|policy| policy.model.clone());
+    let served = app.policy.read().as_ref().map(|policy| policy.model.clone()).or_else(|| app.registry.model());
     let Some(name) = served.filter(|_| path.starts_with("models")) else {
         return proxy::pass_through(app, &session.worker, path, head, body).await;
     };

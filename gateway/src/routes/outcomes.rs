@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Result, ok};
 use crate::app::App;
-use crate::episode;
+use crate::episode::{self, Selection};
 use crate::error::ApiError;
 use crate::session::SessionState;
 
@@ -98,21 +98,24 @@ pub(super) struct Feed {
     #[serde(default)]
     state: SessionState,
     limit: Option<std::num::NonZeroUsize>,
+    steps: Option<bool>,
 }
 
-pub(super) async fn episodes(app: &App, Feed { after, wait, state, limit }: Feed) -> Result {
+pub(super) async fn episodes(app: &App, Feed { after, wait, state, limit, steps }: Feed) -> Result {
     let wait = Duration::try_from_secs_f64(wait.clamp(f64::MIN, MAX_WAIT_SECONDS));
     let deadline =
         tokio::time::Instant::now() + wait.map_err(|_| ApiError::invalid("`wait` must be 0 or more seconds"))?;
     let limit = limit.map_or(EPISODES_PER_PAGE, usize::from).min(EPISODES_PER_PAGE);
+    let selection = Selection { state, after, limit, with_steps: steps.unwrap_or(true) };
+    let database = json!(app.store.look_up(|reader| reader.setting::<String>("id"))?);
     // Before the first look, so that a session that ends during it is not slept through.
     let mut changes = app.outcomes.subscribe();
     loop {
-        let (episodes, cursor) = app.store.read(move |reader| episode::page(reader, state, after, limit)).await?;
+        let (episodes, cursor) = app.store.read(move |reader| episode::page(reader, selection)).await?;
         let changed = app.stopping.run_until_cancelled(tokio::time::timeout_at(deadline, changes.changed()));
         if !episodes.is_empty() || !matches!(changed.await, Some(Ok(_))) {
             return Ok(crate::reply::json_response(format!(
-                r#"{{"episodes":[{}],"cursor":{cursor}}}"#,
+                r#"{{"episodes":[{}],"cursor":{cursor},"database":{database}}}"#,
                 episodes.join(",")
             )));
         }

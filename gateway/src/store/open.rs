@@ -109,6 +109,8 @@ fn connect(path: &Path) -> Result<Connection> {
          PRAGMA wal_autocheckpoint = 2000;
          PRAGMA journal_size_limit = 33554432;",
     )?;
+    // Tells a cursor into this database from one into another.
+    connection.execute("INSERT OR IGNORE INTO settings VALUES ('id', ?)", [uuid::Uuid::new_v4().to_string()])?;
     connection.set_prepared_statement_cache_capacity(32);
     Ok(connection)
 }

@@ -41,8 +41,8 @@ impl Reader<'_> {
         self.value("SELECT id FROM sessions WHERE uid = ?", [uid])
     }
 
-    pub fn weight_version(self) -> Result<Option<i64>> {
-        self.value("SELECT value FROM settings WHERE name = 'weight_version'", [])
+    pub fn setting<T: FromSql>(self, name: &str) -> Result<Option<T>> {
+        Ok(self.value("SELECT value FROM settings WHERE name = ?", [name])?.flatten())
     }
 
     pub fn session_with_key(self, key_digest: &[u8]) -> Result<Option<String>> {
@@ -50,11 +50,12 @@ impl Reader<'_> {
     }
 
     pub fn session_settings(self, uid: &str) -> Result<SessionSettings> {
-        let sql = "SELECT sampling_params, EXISTS (SELECT 1 FROM outcomes WHERE session = sessions.id)
+        let sql = "SELECT sampling_params, EXISTS (SELECT 1 FROM outcomes WHERE session = sessions.id),
+                          CAST(metadata ->> 'run' AS TEXT)
                    FROM sessions WHERE uid = ?";
-        let found = self.0.prepare_cached(sql)?.query_row([uid], |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
-        let (sampling_params, closed) = found.unwrap_or_default();
-        Ok(SessionSettings { sampling_params: object(sampling_params)?, closed })
+        let found = self.0.prepare_cached(sql)?.query_row([uid], |row| row.try_into()).optional()?;
+        let (sampling_params, closed, run) = found.unwrap_or_default();
+        Ok(SessionSettings { sampling_params: object(sampling_params)?, closed, run })
     }
 
     pub fn session(self, uid: &str) -> Result<Option<SessionInfo>> {

@@ -11,8 +11,18 @@ use serde_json::{Map, Value};
 use super::{TrainConfig, interpolate};
 
 /// Keys whose values are text even where they look like numbers or YAML.
-const TEXT_KEYS: [&str; 9] =
-    ["agent", "evaluator", "project", "experiment", "output", "model.name", "data.train", "data.val", "local.device"];
+const TEXT_KEYS: [&str; 10] = [
+    "agent",
+    "evaluator",
+    "gateway",
+    "project",
+    "experiment",
+    "output",
+    "model.name",
+    "data.train",
+    "data.val",
+    "local.device",
+];
 
 /// Values by dotted key. Lists and free-form maps are single values.
 pub(super) type Flat = BTreeMap<String, Value>;

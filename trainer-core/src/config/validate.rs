@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Credit, Estimator, TrainConfig};
+use super::{Credit, Estimator, Schedule, TrainConfig};
 
 const MOST: f64 = 1e9;
 const MAX_ROLLOUTS_PER_STEP: usize = 1 << 20;
@@ -40,10 +40,11 @@ impl TrainConfig {
             ("algorithm.tis_cap", Some(algorithm.tis_cap), 1.0, MOST),
             ("algorithm.minibatches", count(algorithm.minibatches), 1.0, data.train_batch_size as f64),
             ("algorithm.max_refills", count(algorithm.max_refills), 0.0, 1000.0),
-            ("algorithm.max_staleness", count(algorithm.max_staleness), 0.0, 0.0),
+            ("algorithm.max_staleness", count(algorithm.max_staleness), 0.0, 64.0),
             ("workflow.n_parallel_tasks", count(workflow.n_parallel_tasks), 1.0, 65536.0),
             ("workflow.retry_limit", count(workflow.retry_limit), 1.0, 1000.0),
             ("workflow.timeout_s", Some(workflow.timeout_s), 0.001, MOST),
+            ("workflow.gateway_timeout_s", Some(workflow.gateway_timeout_s), 0.0, MOST),
             ("workflow.timeout_reward", workflow.timeout_reward, -MOST, MOST),
             ("workflow.max_failed_fraction", Some(workflow.max_failed_fraction), 0.0, 1.0),
             ("local.micro_batch_tokens", local.micro_batch_tokens.and_then(count), 1.0, MOST),
@@ -56,8 +57,29 @@ impl TrainConfig {
             anyhow::bail!("`{key}` is {value}, but must be {least} and at most {most}");
         }
         ensure!(
-            data.train_batch_size * algorithm.group_size <= MAX_ROLLOUTS_PER_STEP,
-            "`data.train_batch_size` times `algorithm.group_size` must be at most {MAX_ROLLOUTS_PER_STEP}"
+            data.train_batch_size * algorithm.group_size * (1 + algorithm.max_staleness) <= MAX_ROLLOUTS_PER_STEP,
+            "`data.train_batch_size` times `algorithm.group_size` must be at most {}",
+            MAX_ROLLOUTS_PER_STEP / (1 + algorithm.max_staleness)
+        );
+        Ok(())
+    }
+
+    /// What only matters when the trainer runs no agent.
+    pub(crate) fn validate_for_outside_agents(&self) -> Result<()> {
+        let Self { data, training, workflow, .. } = self;
+        ensure!(self.gateway.is_some(), "no agent is set: give --agent, or --gateway for agents that run elsewhere");
+        let needing_an_agent = [
+            ("data.val", data.val.is_some()),
+            ("training.total_epochs", training.total_epochs != 1),
+            ("workflow.timeout_reward", workflow.timeout_reward.is_some()),
+            ("workflow.trust_agent_rewards", workflow.trust_agent_rewards),
+        ];
+        if let Some((key, _)) = needing_an_agent.into_iter().find(|(_, is_set)| *is_set) {
+            anyhow::bail!("`{key}` needs an agent that the trainer runs: give --agent, or unset it");
+        }
+        ensure!(
+            training.total_steps.is_some() || training.lr_schedule == Schedule::Constant,
+            "`training.lr_schedule` needs the run's length: give --max-steps"
         );
         Ok(())
     }

@@ -6,20 +6,17 @@ pub(crate) struct TaskOrder {
     rows: usize,
     /// `None` keeps the file's order.
     seed: Option<u64>,
-    /// Over all epochs.
-    pub drawn: usize,
     epoch: Option<(usize, Vec<usize>)>,
 }
 
 impl TaskOrder {
-    pub fn new(rows: usize, seed: Option<u64>, drawn: usize) -> Self {
-        Self { rows, seed, drawn, epoch: None }
+    pub fn new(rows: usize, seed: Option<u64>) -> Self {
+        Self { rows, seed, epoch: None }
     }
 
-    /// The index of the next row.
-    pub fn draw(&mut self) -> usize {
-        let (epoch, position) = (self.drawn / self.rows, self.drawn % self.rows);
-        self.drawn += 1;
+    /// The row of a draw, which counts over all epochs.
+    pub fn row(&mut self, draw: usize) -> usize {
+        let (epoch, position) = (draw / self.rows, draw % self.rows);
         let Some(seed) = self.seed else { return position };
         self.epoch.take_if(|(shuffled, _)| *shuffled != epoch);
         let (_, order) = self.epoch.get_or_insert_with(|| {
@@ -38,8 +35,8 @@ mod tests {
     use super::*;
 
     fn draws(drawn: usize, count: usize) -> Vec<usize> {
-        let mut order = TaskOrder::new(20, Some(3), drawn);
-        (0..count).map(|_| order.draw()).collect()
+        let mut order = TaskOrder::new(20, Some(3));
+        (drawn..drawn + count).map(|draw| order.row(draw)).collect()
     }
 
     #[test]

@@ -1,14 +1,15 @@
 //! One rollout: attempts in fresh sessions, each under a deadline, then the score.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::FutureExt;
 use rllm_gateway::{Trace, TraceStatus};
 use serde_json::{Value, json};
 
-use super::{Job, Rollout, Runner, derive_seed, enrich, score};
+use super::{Job, Rollout, Runner, derive_seed, enrich, sampling_params, score};
 use crate::config::Credit;
 use crate::dataset::hide;
 use crate::episode::{Episode, Task, TerminationReason};
@@ -16,7 +17,7 @@ use crate::flow::{AgentConfig, EvalOutput};
 use crate::rows;
 
 /// Something went wrong in one rollout, which the run can do without.
-struct Failure {
+pub(super) struct Failure {
     reason: TerminationReason,
     cause: anyhow::Error,
 }
@@ -29,39 +30,37 @@ impl From<anyhow::Error> for Failure {
 
 impl Runner {
     /// An error here ends the run.
-    pub(super) async fn rollout(&self, job: Job) -> Result<Rollout> {
+    pub async fn rollout(&self, job: Job) -> Result<Rollout> {
+        let _slot = self.slots.acquire().await?;
         let mut retries = 0;
-        let (mut episode, failure) = loop {
-            let uid = uuid::Uuid::new_v4().to_string();
-            match self.attempt(&job, &uid, retries).await? {
-                Ok(mut episode) => {
-                    let failure = self.score(&mut episode, job.is_validation).await.err();
-                    break (episode, failure);
+        let (episode, versions, failure) = loop {
+            let bare =
+                Episode { id: uuid::Uuid::new_v4().to_string(), task: Task::clone(&job.task), ..Episode::default() };
+            match self.attempt(&job, &bare, retries).await? {
+                Ok((mut episode, versions)) => {
+                    let failure = self.score(&mut episode, None, job.is_validation).await.err();
+                    break (episode, versions, failure);
                 }
                 Err(failure) if retries + 1 < self.config.workflow.retry_limit => {
                     tracing::debug!("retrying task {}: {:#}", job.task.id, failure.cause);
                     retries += 1;
                 }
                 Err(failure) => {
-                    break (Episode { id: uid, task: Task::clone(&job.task), ..Episode::default() }, Some(failure));
+                    break (bare, Vec::new(), Some(failure));
                 }
             }
         };
-        if let Some(Failure { reason, cause }) = failure {
-            score::clear(&mut episode);
-            episode.termination_reason = Some(reason);
-            episode.metadata.insert("error".into(), format!("{cause:#}").into());
-        }
-        let is_trained = !job.is_validation && episode.reward.is_some();
-        let rows = episode.trajectories.iter().map(|it| if is_trained { rows::merge(&it.steps) } else { Vec::new() });
-        let rows = rows.collect();
-        drop_repeated_history(&mut episode);
-        Ok(Rollout { row: job.row, episode, rows, retries })
+        Ok(Rollout { retries, versions, ..Rollout::new(job.row, episode, failure, !job.is_validation) })
     }
 
-    async fn attempt(&self, job: &Job, uid: &str, retries: usize) -> Result<Result<Episode, Failure>> {
-        let metadata = json!({"task_id": job.task.id, "step": job.step, "is_validation": job.is_validation});
-        let session = self.gateway.create_session(uid, metadata, self.sampling_params(job, retries)).await?;
+    /// The episode, and the versions of the weights that sampled it. `bare` has its id and its task.
+    async fn attempt(&self, job: &Job, bare: &Episode, retries: usize) -> Result<Result<(Episode, Vec<i64>), Failure>> {
+        let flow = self.flow.as_ref().context("no agent is set: give --agent, or `agent`")?;
+        let metadata =
+            json!({"task_id": job.task.id, "step": job.step, "is_validation": job.is_validation, "run": self.run});
+        let params = sampling_params(&self.config, job.is_validation, Some(derive_seed(job.seed, &[retries]) >> 1));
+        let session = self.gateway.create_session(&bare.id, metadata, params).await?;
+        let outages = self.outages.load(Ordering::Relaxed);
         let config = AgentConfig {
             base_url: session.base_url,
             api_key: session.api_key,
@@ -71,40 +70,40 @@ impl Runner {
         };
         let mut visible = Task::clone(&job.task);
         hide(&mut visible.metadata, &self.config.data.hidden_fields);
-        let outcome = self.within_deadline("the agent", self.flow.run(&visible, &config)).await;
-        self.gateway.close_session(uid).await?;
-        let traces = self.gateway.traces(uid).await?;
+        let outcome = self.within_deadline("the agent", flow.run(&visible, &config)).await;
+        self.gateway.close_session(&bare.id).await?;
+        let traces = self.gateway.traces(&bare.id).await?;
 
-        let mut episode = match self.settle(outcome, &traces) {
-            Ok(episode) => episode,
-            Err(failure) => return Ok(Err(failure)),
-        };
-        (episode.id, episode.task) = (uid.to_owned(), Task::clone(&job.task));
-        let calls = traces.into_iter().filter(|trace| trace.status == TraceStatus::Complete);
-        let calls = calls.map(|trace| enrich::Call::from_trace(trace, !job.is_validation)).collect::<Result<_>>()?;
-        Ok(enrich::enrich(&mut episode, calls).map(|()| episode).map_err(Failure::from))
+        // A call that found no gateway left no trace, so nothing else would show that the agent went without a reply.
+        if self.outages.load(Ordering::Relaxed) != outages {
+            return Ok(Err(anyhow!("the gateway was lost during the rollout").into()));
+        }
+        ensure!(self.has_sampled(&traces), "session {} was answered by another model than the run's policy", bare.id);
+        let versions = delivered_versions(&traces);
+        Ok(self.assemble(outcome, bare, traces, !job.is_validation)?.map(|episode| (episode, versions)))
     }
 
-    fn sampling_params(&self, job: &Job, retries: usize) -> Value {
-        let sampling = &self.config.sampling;
-        let for_validation = |value: Option<f64>| value.filter(|_| job.is_validation);
-        let mut params = json!({
-            "temperature": for_validation(sampling.val_temperature).unwrap_or(sampling.temperature),
-            "top_p": for_validation(sampling.val_top_p).unwrap_or(sampling.top_p),
-            "max_tokens": self.config.data.max_response_length,
-            "seed": derive_seed(job.seed, &[retries]) >> 1,
-            // A null takes the agent's own value away.
-            "top_k": null,
-            "min_p": null,
-            "frequency_penalty": null,
-            "presence_penalty": null,
-            "repetition_penalty": null,
-            "logit_bias": null,
-        });
-        if !sampling.chat_template_kwargs.is_empty() {
-            params["chat_template_kwargs"] = sampling.chat_template_kwargs.clone().into();
-        }
-        params
+    /// Whether all delivered replies came from this run's policy. A gateway of its own has nothing else.
+    pub(super) fn has_sampled(&self, traces: &[Trace]) -> bool {
+        let is_ours = |trace: &Trace| trace.metadata.get("run").is_some_and(|run| *run == self.run);
+        self.config.gateway.is_none() || traces.iter().filter(|it| it.status == TraceStatus::Complete).all(is_ours)
+    }
+
+    /// Puts what the agent returned and what the gateway recorded together.
+    pub(super) fn assemble(
+        &self,
+        outcome: Result<Episode, Failure>,
+        bare: &Episode,
+        traces: Vec<Trace>,
+        for_training: bool,
+    ) -> Result<Result<Episode, Failure>> {
+        let mut episode = match self.settle(outcome, &traces) {
+            Ok(episode) => Episode { id: bare.id.clone(), task: bare.task.clone(), ..episode },
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let calls = traces.into_iter().filter(|trace| trace.status == TraceStatus::Complete);
+        let calls = calls.map(|trace| enrich::Call::from_trace(trace, for_training)).collect::<Result<_>>()?;
+        Ok(enrich::enrich(&mut episode, calls).map(|()| episode).map_err(Failure::from))
     }
 
     /// Decides from the agent's outcome and its last call whether the episode is one to score, and how it ended.
@@ -148,10 +147,17 @@ impl Runner {
     }
 
     /// Retries on the same episode: sampling a new one would favour the episodes that are easy to score.
-    async fn score(&self, episode: &mut Episode, is_validation: bool) -> Result<(), Failure> {
+    pub(super) async fn score(
+        &self,
+        episode: &mut Episode,
+        given: Option<EvalOutput>,
+        is_validation: bool,
+    ) -> Result<(), Failure> {
         let timed_out = episode.termination_reason == Some(TerminationReason::Timeout);
-        let output = match (self.config.workflow.timeout_reward.filter(|_| timed_out), &self.evaluator) {
-            (Some(reward), _) => EvalOutput { is_correct: Some(false), ..reward.into() },
+        let for_timeout = self.config.workflow.timeout_reward.filter(|_| timed_out);
+        let given = given.or(for_timeout.map(|reward| EvalOutput { is_correct: Some(false), ..reward.into() }));
+        let output = match (given, &self.evaluator) {
+            (Some(output), _) => output,
             (None, None) => score::from_agent(episode)?,
             (None, Some(evaluator)) => {
                 let mut attempts = 1..self.config.workflow.retry_limit;
@@ -187,6 +193,25 @@ impl Runner {
             }),
         }
     }
+}
+
+impl Rollout {
+    pub(super) fn new(row: usize, mut episode: Episode, failure: Option<Failure>, for_training: bool) -> Self {
+        if let Some(Failure { reason, cause }) = failure {
+            score::clear(&mut episode);
+            episode.termination_reason = Some(reason);
+            episode.metadata.insert("error".into(), format!("{cause:#}").into());
+        }
+        let is_trained = for_training && episode.reward.is_some();
+        let rows = episode.trajectories.iter().map(|it| if is_trained { rows::merge(&it.steps) } else { Vec::new() });
+        let rows = rows.collect();
+        drop_repeated_history(&mut episode);
+        Self { row, episode, rows, retries: 0, versions: Vec::new() }
+    }
+}
+
+pub(super) fn delivered_versions(traces: &[Trace]) -> Vec<i64> {
+    traces.iter().filter(|trace| trace.status == TraceStatus::Complete).flat_map(Trace::weight_versions).collect()
 }
 
 /// Each step repeats the whole conversation, which grows with its square. The traces keep it all.

@@ -8,14 +8,19 @@ use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, RunFolder, numbered, read_versioned};
 use crate::backend::Backend;
+use crate::lineage::Lineage;
+use crate::source::SourcePosition;
 
 const STATE_FILE: &str = "trainer_state.json";
 
 /// How far a run has come.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub step: usize,
-    pub tasks_drawn: usize,
+    #[serde(flatten)]
+    pub source: SourcePosition,
+    #[serde(default)]
+    pub lineage: Lineage,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,16 +42,16 @@ impl RunFolder {
         self.path.join("checkpoints")
     }
 
-    pub async fn save(&self, backend: &dyn Backend, position: Position, keep: Option<usize>) -> Result<PathBuf> {
+    pub async fn save(&self, backend: &dyn Backend, position: &Position, keep: Option<usize>) -> Result<PathBuf> {
         let path = self.checkpoints().join(format!("step-{}", position.step));
         let save = async {
             let staged = self.empty_staging_folder()?;
             fs::create_dir_all(&staged)?;
             backend.save(&staged).await?;
-            let state = State { format_version: FORMAT_VERSION, position };
-            fs::write(staged.join(STATE_FILE), serde_json::to_vec_pretty(&state)?)?;
+            let state = State { format_version: FORMAT_VERSION, position: position.clone() };
+            fs::write(staged.join(STATE_FILE), serde_json::to_vec(&state)?)?;
             // The logs too: a resume expects them to reach its step.
-            sync(&self.metrics_file())?;
+            self.sync_logs(position.step)?;
             staged.read_dir()?.try_for_each(|entry| sync(&entry?.path()))?;
             sync(&staged)?;
             fs::rename(&staged, &path)?;
@@ -74,6 +79,6 @@ impl RunFolder {
     }
 }
 
-fn sync(path: &Path) -> std::io::Result<()> {
+pub(super) fn sync(path: &Path) -> std::io::Result<()> {
     File::open(path)?.sync_all()
 }

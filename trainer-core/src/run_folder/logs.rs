@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{RunFolder, numbered, tensorboard};
+use super::checkpoints::sync;
+use super::{RunFolder, last_checkpoint, numbered, tensorboard};
 use crate::episode::Episode;
 use crate::metrics::Metrics;
 
 impl RunFolder {
-    pub(super) fn metrics_file(&self) -> PathBuf {
+    fn metrics_file(&self) -> PathBuf {
         self.path.join("metrics.jsonl")
     }
 
@@ -34,11 +35,27 @@ impl RunFolder {
         metrics.set_len(kept_bytes)?;
         fs::create_dir_all(self.events.parent().unwrap_or(&self.path))?;
         fs::write(&self.events, events)?;
-        for prefix in ["step-", "val-step-"] {
+        for prefix in ["step-", "val-step-", "skipped-step-"] {
             let mut all = numbered(&self.path.join("episodes"), prefix, ".jsonl")?.into_iter();
             all.try_for_each(|(logged, path)| if is_kept(logged) { Ok(()) } else { fs::remove_file(path) })?;
         }
         Ok(())
+    }
+
+    /// Puts the logs on the disk, as far back as the last checkpoint.
+    pub(super) fn sync_logs(&self, step: usize) -> Result<()> {
+        let saved = last_checkpoint(&self.path)?.map_or(0, |(_, position)| position.step);
+        let of_steps =
+            (saved + 1..=step).flat_map(|step| [self.episodes_file(&format!("step-{step}")), self.skipped_file(step)]);
+        Ok(of_steps.chain([self.metrics_file()]).filter(|path| path.exists()).try_for_each(|path| sync(&path))?)
+    }
+
+    fn episodes_file(&self, name: &str) -> PathBuf {
+        self.path.join("episodes").join(format!("{name}.jsonl"))
+    }
+
+    pub fn skipped_file(&self, step: usize) -> PathBuf {
+        self.episodes_file(&format!("skipped-step-{step}"))
     }
 
     pub fn log_metrics(&self, metrics: &Metrics) -> Result<()> {
@@ -50,7 +67,7 @@ impl RunFolder {
 
     /// `name` is `step-N` or `val-step-N`.
     pub fn log_episodes(&self, name: &str, episodes: &[&Episode]) -> Result<()> {
-        let path = self.path.join("episodes").join(format!("{name}.jsonl"));
+        let path = self.episodes_file(name);
         let write = || {
             let mut file = BufWriter::new(File::create(&path)?);
             for episode in episodes {
@@ -63,7 +80,7 @@ impl RunFolder {
     }
 }
 
-fn append(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = File::options().append(true).open(path).and_then(|mut file| file.write_all(bytes));
+pub(crate) fn append(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = File::options().append(true).create(true).open(path).and_then(|mut file| file.write_all(bytes));
     written.with_context(|| format!("cannot write {}", path.display()))
 }

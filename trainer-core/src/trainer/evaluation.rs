@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rllm_gateway::{ChatTokenizer, GatewayConfig, WorkerConfig};
 
-use super::{AgentTrainer, Summary, is_interruption, policy, validation};
+use super::{AgentTrainer, Summary, host, is_interruption, validation};
 use crate::backend::BackendProvider;
 use crate::metrics::Metrics;
 use crate::progress::Phase;
@@ -30,7 +30,12 @@ impl AgentTrainer {
     /// Scores `sampling.val_samples` rollouts of each task in `data.val`. The result is the `last_validation`.
     pub async fn evaluate(self, subject: Subject<'_>) -> Result<Summary> {
         self.config.validate()?;
+        ensure!(self.flow.is_some(), "no agent is set: give --agent, or `agent`");
         ensure!(!self.config.resume, "an evaluation cannot be resumed");
+        ensure!(
+            self.config.gateway.is_none(),
+            "an evaluation has a gateway of its own; to evaluate at a URL, give --base-url"
+        );
         let mut folder = RunFolder::claim(&self.config)?;
         let mut summary = Summary { output: folder.path.clone(), ..Summary::default() };
         let prepared = self.stop.run_until_cancelled(async {
@@ -41,7 +46,8 @@ impl AgentTrainer {
             return Ok(Summary { interrupted: true, ..summary });
         };
         folder.start(&self.config, None)?;
-        let (gateway, runner) = self.start_gateway(&folder, settings).await?;
+        let (gateway, client) = host::embed(&self.config, &folder, settings).await?;
+        let runner = self.runner(client, &folder);
         policy.into_iter().for_each(|policy| gateway.set_policy(policy));
         let rollouts = validation::roll_out(&runner, &tasks, 0).await;
         gateway.shutdown().await;
@@ -83,7 +89,7 @@ impl AgentTrainer {
                 self.progress.phase(Phase::Loading, 0, 0);
                 let tokenizer = Arc::new(ChatTokenizer::load(&config.model.name).await?);
                 let sampler = provider.open(&config, adapter.as_deref()).await?.publish(0).await?;
-                Ok((settings, Some(policy(&self.config, tokenizer, sampler))))
+                Ok((settings, Some(host::policy(&self.config, tokenizer, sampler))))
             }
         }
     }

@@ -3,30 +3,29 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
-use rllm_gateway::{ChatTokenizer, Gateway};
+use anyhow::{Context, Result};
 
-use super::batches::Batches;
+use super::host::Host;
 use super::validation::{self, Validation};
-use super::{Summary, is_interruption, policy};
+use super::{Summary, is_interruption};
 use crate::backend::Backend;
 use crate::config::TrainConfig;
 use crate::dataset::Dataset;
 use crate::episode::Episode;
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, mean};
 use crate::progress::Phase;
-use crate::rollout::Runner;
+use crate::rollout::{Interrupted, Runner};
 use crate::run_folder::{Position, RunFolder};
+use crate::source::{Skipped, Source};
 use crate::update::{HalfApplied, update};
 
 pub(super) struct Run {
     pub config: Arc<TrainConfig>,
     pub folder: RunFolder,
     pub backend: Box<dyn Backend>,
-    pub gateway: Gateway,
-    pub tokenizer: Arc<ChatTokenizer>,
+    pub host: Host,
     pub runner: Arc<Runner>,
-    pub batches: Batches,
+    pub source: Source,
     pub val: Option<Dataset>,
     /// The last step whose update is in the weights.
     pub position: Position,
@@ -37,11 +36,12 @@ impl Run {
     pub async fn train(mut self) -> Result<Summary> {
         let mut saved_step = self.position.step;
         let outcome = self.steps(&mut saved_step).await;
+        self.source.shut_down().await;
         // Whatever ended the run, finished steps are kept, unless a half-done update has changed the weights.
         let is_unsaved =
             saved_step < self.position.step && !outcome.as_ref().is_err_and(|error| error.is::<HalfApplied>());
         let saved = if is_unsaved { self.save().await } else { Ok(()) };
-        self.gateway.shutdown().await;
+        self.host.close(outcome.is_ok()).await;
         match outcome {
             Err(error) if is_interruption(&error) => self.summary.interrupted = true,
             outcome => outcome?,
@@ -51,16 +51,16 @@ impl Run {
 
     async fn steps(&mut self, saved_step: &mut usize) -> Result<()> {
         let training = self.config.training.clone();
-        self.publish().await?;
+        self.publish(self.next_version().await?).await?;
         if training.val_before_train && self.position.step == 0 {
             let mut metrics = Metrics::for_step(0);
             self.summary.first_validation = self.validate(&mut metrics).await?;
             self.log(&metrics)?;
         }
-        while self.position.step < self.batches.total_steps(self.position.step) {
+        while self.position.step < self.source.total_steps(self.position.step) {
             let mut metrics = self.step().await?;
             let step = self.position.step;
-            let is_last = step == self.batches.total_steps(step);
+            let is_last = step == self.source.total_steps(step);
             let is_due = |frequency| is_last || step.is_multiple_of(frequency);
             let validated = if is_due(training.val_freq) { self.validate(&mut metrics).await } else { Ok(None) };
             self.log(&metrics)?;
@@ -81,30 +81,44 @@ impl Run {
 
     async fn step(&mut self) -> Result<Metrics> {
         let step = self.position.step + 1;
-        let adam = self.config.training.adam(step, self.batches.total_steps(self.position.step));
+        let adam = self.config.training.adam(step, self.source.total_steps(self.position.step));
         let started = Instant::now();
-        let mut batch = self.batches.roll_out(&self.runner, step).await?;
+        let mut skipped = Skipped::new(self.folder.skipped_file(step));
+        let batch = self.source.next_batch(&self.runner, step, &self.position.lineage, &mut skipped);
+        let mut batch = self.host.while_serving(batch).await?;
+        if self.config.algorithm.max_staleness == 0 {
+            // What was sampled from now on could not be trained on.
+            self.host.hold();
+        }
+        // Before the update, so that a finished step never depends on the gateway.
+        let version = self.next_version().await?;
         let rollout_time = started.elapsed();
 
         self.runner.progress.phase(Phase::Update, 0, 0);
         let mut trained = Metrics::default();
         update(&*self.backend, &mut Vec::from_iter(&mut batch.kept), &self.config, adam, &mut trained).await?;
-        (self.position, self.summary.step) = (Position { step, tasks_drawn: self.batches.drawn() }, step);
         let update_time = started.elapsed() - rollout_time;
-        let version = self.publish().await?;
 
         let rollouts = || batch.kept.iter().chain(&batch.filtered);
         let episodes: Vec<_> = rollouts().map(|rollout| &rollout.episode).collect();
-        self.folder.log_episodes(&format!("step-{step}"), &episodes)?;
+        let staleness = batch.kept.iter().filter_map(|it| self.position.lineage.staleness(it.versions.iter().copied()));
+        let staleness = mean(staleness.map(|steps| steps as f64));
+        self.folder.log_episodes(&format!("step-{step}"), &episodes).context(HalfApplied)?;
+        (self.position.step, self.summary.step) = (step, step);
+        self.source.record(&mut self.position.source);
+        self.publish(version).await?;
         self.warn_of_silent_failures(&episodes, &trained);
 
         let mut metrics = Metrics::for_step(step);
         metrics.add_episodes(&episodes);
         metrics.set("episodes/retries", rollouts().map(|rollout| rollout.retries).sum::<usize>());
         metrics.set("episodes/filtered", batch.filtered.len());
+        skipped.report(episodes.len(), &mut metrics);
         metrics.extend(&trained);
+        metrics.set("staleness/mean", staleness);
         metrics.set("lr", adam.lr);
-        metrics.set("epoch", self.batches.epochs_done());
+        let (name, value) = self.source.progress();
+        metrics.set(name, value);
         metrics.set("weight_version", version);
         metrics.set("time/rollout_s", rollout_time.as_secs_f64());
         metrics.set("time/update_s", update_time.as_secs_f64());
@@ -114,7 +128,7 @@ impl Run {
 
     fn warn_of_silent_failures(&self, episodes: &[&Episode], trained: &Metrics) {
         let (step, algorithm) = (self.position.step, &self.config.algorithm);
-        if !episodes.iter().any(|episode| episode.has_calls()) {
+        if !episodes.is_empty() && !episodes.iter().any(|episode| episode.has_calls()) {
             tracing::warn!("no agent called the model in step {step}; does the agent read OPENAI_BASE_URL?");
         } else if trained.get("tokens/trained") == Some(0.0) {
             tracing::warn!(
@@ -129,18 +143,25 @@ impl Run {
     }
 
     /// The gateway's database counts the versions, so none is used again after a resume that goes back.
-    async fn publish(&self) -> Result<i64> {
-        let version = self.runner.gateway.weight_version().await?.map_or(0, |last| last + 1);
-        self.runner.gateway.set_weight_version(version).await?;
-        let sampler = self.backend.publish(version).await?;
-        self.gateway.set_policy(policy(&self.config, Arc::clone(&self.tokenizer), sampler));
-        Ok(version)
+    async fn next_version(&self) -> Result<i64> {
+        let count = async {
+            let last = self.runner.gateway.weight_version().await?.max(self.position.lineage.latest());
+            let version = last.map_or(0, |last| last.saturating_add(1));
+            self.runner.gateway.set_weight_version(version).await.map(|()| version)
+        };
+        self.runner.stop.run_until_cancelled(count).await.ok_or(Interrupted)?
     }
 
-    async fn validate(&self, metrics: &mut Metrics) -> Result<Option<Validation>> {
+    async fn publish(&mut self, version: i64) -> Result<()> {
+        self.position.lineage.add(version, self.position.step);
+        let sampler = self.backend.publish(version).await?;
+        self.host.serve(&self.config, sampler).await
+    }
+
+    async fn validate(&mut self, metrics: &mut Metrics) -> Result<Option<Validation>> {
         let Some(tasks) = &self.val else { return Ok(None) };
         let step = self.position.step;
-        let (rollouts, validation) = validation::roll_out(&self.runner, tasks, step).await?;
+        let (rollouts, validation) = self.host.while_serving(validation::roll_out(&self.runner, tasks, step)).await?;
         self.folder
             .log_episodes(&format!("val-step-{step}"), &Vec::from_iter(rollouts.iter().map(|it| &it.episode)))?;
         metrics.extend(&validation.metrics);
@@ -150,13 +171,13 @@ impl Run {
     fn log(&self, metrics: &Metrics) -> Result<()> {
         self.folder.log_metrics(metrics)?;
         self.runner.progress.logged(metrics);
-        self.runner.progress.steps(self.position.step, self.batches.total_steps(self.position.step));
+        self.runner.progress.steps(self.position.step, self.source.total_steps(self.position.step));
         Ok(())
     }
 
     async fn save(&mut self) -> Result<()> {
         let keep = self.config.training.keep_checkpoints;
-        self.summary.checkpoint = Some(self.folder.save(&*self.backend, self.position, keep).await?);
+        self.summary.checkpoint = Some(self.folder.save(&*self.backend, &self.position, keep).await?);
         Ok(())
     }
 }

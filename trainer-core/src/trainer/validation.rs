@@ -8,7 +8,7 @@ use crate::dataset::Dataset;
 use crate::episode::Episode;
 use crate::metrics::{Metrics, mean};
 use crate::progress::Phase;
-use crate::rollout::{Job, Rollout, Runner, Tally, derive_seed};
+use crate::rollout::{Job, Rollout, Runner, derive_seed};
 
 const EXAMPLES: usize = 4;
 /// The normal distribution's 97.5th percentile.
@@ -32,7 +32,7 @@ pub(super) async fn roll_out(runner: &Arc<Runner>, tasks: &Dataset, step: usize)
         let (row, seed) = (index / samples, derive_seed(runner.config.training.seed, &[index]));
         Ok(Job { task: Arc::new(tasks.task(row)?), row, step, seed, is_validation: true })
     });
-    let rollouts = runner.run(Phase::Validation, (tasks.len() * samples, &mut Tally::default()), jobs).await?;
+    let rollouts = runner.run(Phase::Validation, tasks.len() * samples, jobs).await?;
     let episodes: Vec<&Episode> = rollouts.iter().map(|rollout| &rollout.episode).collect();
     let mut metrics = measure(&episodes, samples);
     metrics.set("time/val_s", started.elapsed().as_secs_f64());

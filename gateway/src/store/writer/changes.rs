@@ -1,6 +1,6 @@
 //! The changes that can be made to the database.
 
-use rusqlite::params;
+use rusqlite::{ToSql, params};
 use serde_json::{Map, Value};
 
 use super::Transaction;
@@ -95,8 +95,8 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    pub fn set_weight_version(&mut self, version: i64) -> Result<()> {
-        self.execute("INSERT OR REPLACE INTO settings VALUES ('weight_version', ?)", [version])?;
+    pub fn set_setting(&mut self, name: &str, value: Option<impl ToSql>) -> Result<()> {
+        self.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", params![name, value])?;
         Ok(())
     }
 }

@@ -1,0 +1,123 @@
+//! The gateway that a run's policy is served through: one of its own, or a standalone one.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rllm_gateway::internal::{RegisteredPolicy, Registration, TokenizerFiles};
+use rllm_gateway::{ChatTokenizer, Gateway, GatewayClient, GatewayConfig, Policy, Sampler};
+
+use crate::config::TrainConfig;
+use crate::rollout::sampling_params;
+use crate::run_folder::RunFolder;
+
+/// Enough for a gateway that was started in the same moment.
+const PATIENCE_AT_START: Duration = Duration::from_secs(3);
+
+pub(super) enum Host {
+    Embedded { gateway: Gateway, tokenizer: Arc<ChatTokenizer> },
+    Standalone { client: GatewayClient, run: String, outages: Arc<AtomicU64>, policy: Option<RegisteredPolicy> },
+}
+
+impl Host {
+    /// Answers later calls from `sampler`.
+    pub async fn serve(&mut self, config: &TrainConfig, sampler: Arc<dyn Sampler>) -> Result<()> {
+        match self {
+            Self::Embedded { gateway, tokenizer } => gateway.set_policy(policy(config, Arc::clone(tokenizer), sampler)),
+            Self::Standalone { policy: Some(policy), .. } => policy.serve(Some(sampler)),
+            Self::Standalone { client, run, outages, policy } => {
+                let registration = registration(config, run, &*sampler).await?;
+                let registered = RegisteredPolicy::start(client.clone(), &registration, Arc::clone(outages)).await?;
+                policy.insert(registered).serve(Some(sampler));
+                tracing::info!("serving {} at {}", config.model.name, config.gateway.as_deref().unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the calls of outside agents wait for the next [`Self::serve`].
+    pub fn hold(&self) {
+        if let Self::Standalone { policy: Some(policy), .. } = self {
+            policy.serve(None);
+        }
+    }
+
+    /// Does `work`, unless the gateway is lost for good first.
+    pub async fn while_serving<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let Self::Standalone { policy: Some(policy), .. } = self else { return work.await };
+        tokio::select! {
+            outcome = work => outcome,
+            error = policy.failure() => Err(error),
+        }
+    }
+
+    /// A run that has not finished may be resumed, so a standalone gateway is left waiting for it.
+    pub async fn close(self, has_finished: bool) {
+        match self {
+            Self::Embedded { gateway, .. } => gateway.shutdown().await,
+            Self::Standalone { client, policy, .. } if has_finished => {
+                // It would register again as soon as it is removed.
+                drop(policy);
+                if let Err(error) = client.waiting_up_to(Duration::ZERO).remove_policy().await {
+                    tracing::warn!("the gateway will go on waiting for this trainer: {error:#}");
+                }
+            }
+            Self::Standalone { .. } => {}
+        }
+    }
+}
+
+/// A gateway on loopback, whose admin key only this process knows.
+pub(super) async fn embed(
+    config: &TrainConfig,
+    folder: &RunFolder,
+    mut settings: GatewayConfig,
+) -> Result<(Gateway, GatewayClient)> {
+    let admin_key = Some(rllm_gateway::internal::new_key());
+    settings.port = 0;
+    settings.db_path = Some(folder.database());
+    settings.admin_key = admin_key.clone();
+    // Many agents send a fixed key, or none.
+    settings.secret_session_urls = true;
+    settings.drain_timeout = 2.0;
+    settings.max_calls_in_flight = settings.max_calls_in_flight.max(16 * config.workflow.n_parallel_tasks);
+    let gateway = Gateway::start(settings).await?;
+    let client = GatewayClient::new(&gateway.url(), admin_key)?;
+    Ok((gateway, client))
+}
+
+/// A client for the standalone gateway, once it has answered and taken the key.
+pub(super) async fn connect(url: &str, config: &TrainConfig) -> Result<GatewayClient> {
+    let admin_key = std::env::var("RLLM_GATEWAY_ADMIN_KEY").ok().filter(|key| !key.is_empty());
+    let client = GatewayClient::new(url, admin_key)?.waiting_up_to(PATIENCE_AT_START);
+    let has_policy = client.has_policy().await.map_err(|error| {
+        error.context(
+            "--gateway needs a running `rllm-gateway serve`, and its admin key, if any, in RLLM_GATEWAY_ADMIN_KEY",
+        )
+    })?;
+    ensure!(config.resume || !has_policy, "another trainer is using the gateway at {url}, which serves one at a time");
+    Ok(client.waiting_up_to(Duration::from_secs_f64(config.workflow.gateway_timeout_s)))
+}
+
+pub(super) fn policy(config: &TrainConfig, tokenizer: Arc<ChatTokenizer>, sampler: Arc<dyn Sampler>) -> Policy {
+    let mut policy = Policy::new(&config.model.name, tokenizer, sampler);
+    policy.max_prompt_length = config.data.max_prompt_length;
+    policy.token_continuation = config.sampling.token_continuation;
+    policy.keep_thinking = config.sampling.keep_thinking;
+    policy
+}
+
+async fn registration(config: &TrainConfig, run: &str, sampler: &dyn Sampler) -> Result<Registration> {
+    Ok(Registration {
+        run: run.into(),
+        model: config.model.name.clone(),
+        tokenizer: TokenizerFiles::load(&config.model.name).await?,
+        context_length: sampler.context_length(),
+        takes_grammars: sampler.takes_grammars(),
+        max_prompt_length: config.data.max_prompt_length,
+        token_continuation: config.sampling.token_continuation,
+        keep_thinking: config.sampling.keep_thinking,
+        sampling_params: serde_json::from_value(sampling_params(config, false, None))?,
+    })
+}
