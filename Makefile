@@ -13,7 +13,8 @@ NODE_PACKAGES := $(CACHE)/node/.$(firstword $(shell cksum tests/package.json))
 INTEROP_PACKAGES := $(CACHE)/interop-node/.$(firstword $(shell cksum tests/interop/package.json))
 LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-server)
 SKYRL := $(CACHE)/skyrl/.0.4.0
-COOKBOOK := $(VENV)/.tinker-cookbook-0.8.1
+COOKBOOK := $(VENV)/.tinker-cookbook-0.6.1
+SMOLLM2_SETTINGS := config.json generation_config.json tokenizer.json tokenizer_config.json
 VLLM_ROUTER := $(CACHE)/router/bin/vllm-router
 
 ifndef LIBTORCH
@@ -26,7 +27,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := RLLM_BIN="$(abspath $(BIN))" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: demo build test lint check-without-libtorch interop bench bench-gateway bench-staleness
+.PHONY: demo build test lint check-without-libtorch interop bench bench-gateway bench-remote bench-staleness
 
 demo: build
 	$(BIN)/rllm-train --config configs/quickstart.yaml
@@ -51,10 +52,11 @@ check-without-libtorch:
 	! cargo tree --locked --prefix none | grep '^torch-sys '
 	env -u LIBTORCH cargo check --locked --release
 
-# Against outside programs that are slow to install or to run.
+# Against outside programs that are slow to install or to run. Those that might call home get only loopback.
 interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(COOKBOOK)
 	$(PYTEST) tests/interop/test_llama_cpp.py
-	unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py'
+	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py'
 
 bench-gateway: build $(TEST_TOOLS) $(VLLM_ROUTER)
 	$(PYTHON) benches/gateway_cost.py $(BIN)/rllm-gateway "$(VLLM_ROUTER)"
@@ -62,6 +64,9 @@ bench-gateway: build $(TEST_TOOLS) $(VLLM_ROUTER)
 
 bench: build $(TEST_TOOLS)
 	"$(VENV)/bin/python" benches/against_trl.py $(BIN)/rllm-train
+
+bench-remote: build
+	$(PYTHON) benches/remote.py $(BIN)/rllm-train
 
 bench-staleness: build $(TEST_TOOLS)
 	PYTHONPATH=tests "$(VENV)/bin/python" benches/staleness.py $(BIN)/rllm-train
@@ -86,7 +91,7 @@ $(SKYRL):
 	touch "$@"
 
 $(COOKBOOK): $(TEST_TOOLS)
-	"$(VENV)/bin/pip" install --quiet torch==$(TORCH_VERSION) --requirement tests/requirements.txt tinker-cookbook==0.8.1
+	"$(VENV)/bin/pip" install --quiet torch==$(TORCH_VERSION) --requirement tests/requirements.txt tinker-cookbook==0.6.1
 	touch "$@"
 
 $(VLLM_ROUTER):

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Args, Parser, Subcommand};
 use rllm_trainer_core::TrainConfig;
-use rllm_trainer_core::config::ConfigBuilder;
+use rllm_trainer_core::config::{BackendKind, ConfigBuilder};
+
+use crate::serve::Serve;
 
 /// Trains an agent with reinforcement learning. The agent only has to read OPENAI_BASE_URL.
 #[derive(Parser)]
@@ -20,13 +22,7 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Score the agent on --val-dataset with a model, a checkpoint or a URL; --group-size is the samples a task
-    Eval {
-        /// An OpenAI-compatible endpoint to use in place of a local model; its key is OPENAI_API_KEY
-        #[arg(long, value_name = "URL")]
-        base_url: Option<String>,
-        #[command(flatten)]
-        settings: Box<Settings>,
-    },
+    Eval(Box<Settings>),
     /// Write a checkpoint as a Hugging Face model, with its adapter merged in
     Export {
         /// A checkpoint, or a run's folder for its last one
@@ -36,6 +32,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DIR")]
         output: PathBuf,
     },
+    /// Serve the Tinker API from this machine
+    Serve(Serve),
 }
 
 /// Declares flags that each set one key. Their values are checked where the settings are.
@@ -67,7 +65,7 @@ macro_rules! settings {
 }
 
 settings! {
-    backend "KIND" => "backend": "Where to train: local",
+    backend "KIND" => "backend": "Where to train: local or remote",
     model "NAME|DIR" => "model.name": "A Hugging Face name or a folder",
     agent "AGENT" => "agent": "A command line, a URL, or a built-in: chat, math-tool, solver-judge",
     evaluator "EVALUATOR" => "evaluator": "A command line, a URL, or a built-in: math, exact, contains, choice",
@@ -87,6 +85,7 @@ settings! {
     experiment "NAME" => "experiment": "Names this run",
     output "DIR" => "output": "The run's folder",
     gateway "URL" => "gateway": "A standalone gateway; without --agent, train on the sessions that get scored there",
+    base_url "URL" => "remote.base_url": "The Tinker server; under eval, any OpenAI-compatible endpoint, with OPENAI_API_KEY",
     device "DEVICE" => "local.device": "auto, cpu, cuda or cuda:N",
 }
 
@@ -100,7 +99,8 @@ impl Settings {
     }
 
     /// A config file may be a training run's, but a flag that only training uses is a mistake.
-    pub fn resolve_for_eval(mut self) -> Result<TrainConfig> {
+    /// Also returns the endpoint, which is what --base-url means unless the backend is remote.
+    pub fn resolve_for_eval(mut self) -> Result<(TrainConfig, Option<String>)> {
         let is_for_training =
             |key: &str| key.starts_with("training.") || key.contains(".train") || key == "model.lora_rank";
         if let Some((key, _)) = self.flags().find(|(key, _)| is_for_training(key)) {
@@ -109,7 +109,9 @@ impl Settings {
         let renamed = [("val_samples", self.group_size.take()), ("val_temperature", self.temperature.take())];
         self.overrides
             .splice(..0, renamed.into_iter().filter_map(|(key, value)| Some(format!("sampling.{key}={}", value?))));
-        self.over(TrainConfig::builder())
+        let is_remote = self.over(TrainConfig::builder())?.backend == BackendKind::Remote;
+        let endpoint = self.base_url.take_if(|_| !is_remote);
+        Ok((self.over(TrainConfig::builder())?, endpoint))
     }
 
     fn over(&self, base: ConfigBuilder) -> Result<TrainConfig> {

@@ -1,6 +1,8 @@
 //! The `rllm-train` command. It reads the flags, picks a backend, and runs.
 
+mod backends;
 mod flags;
+mod serve;
 mod signals;
 mod terminal;
 
@@ -8,8 +10,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Parser;
-use rllm_trainer_core::{AgentTrainer, BackendProvider, Subject, TrainConfig};
+use rllm_trainer_core::{AgentTrainer, Subject, TrainConfig};
 
+use self::backends::Backends;
 use self::flags::{Cli, Command};
 use self::terminal::Terminal;
 
@@ -34,33 +37,30 @@ fn main() {
 async fn run(cli: Cli, terminal: Arc<Terminal>) -> Result<u8> {
     let summary = match cli.command {
         None => {
-            let (config, provider) = (cli.settings.resolve()?, local_provider()?);
-            let summary = trainer(&config, &terminal).await?.train(&*provider).await?;
+            let config = cli.settings.resolve()?;
+            let summary = trainer(&config, &terminal).await?.train(&Backends).await?;
             terminal.summarize(&summary, &config);
             summary
         }
-        Some(Command::Eval { base_url, settings }) => {
-            let provider;
-            let config = settings.resolve_for_eval()?;
+        Some(Command::Eval(settings)) => {
+            let (config, base_url) = settings.resolve_for_eval()?;
             let subject = match base_url {
                 Some(base_url) => Subject::Endpoint {
                     base_url,
                     api_key: std::env::var("OPENAI_API_KEY").ok().filter(|key| !key.is_empty()),
                 },
-                None => {
-                    provider = local_provider()?;
-                    Subject::Backend(&*provider)
-                }
+                None => Subject::Backend(&Backends),
             };
             let summary = trainer(&config, &terminal).await?.evaluate(subject).await?;
             terminal.summarize_evaluation(&summary);
             summary
         }
         Some(Command::Export { model, output }) => {
-            rllm_trainer_core::export(&*local_provider()?, &model, &output).await?;
+            rllm_trainer_core::export(&Backends, &model, &output).await?;
             terminal.print(&format!("The model is in {}", output.display()));
             return Ok(0);
         }
+        Some(Command::Serve(serve)) => return serve.run(&terminal).await.map(|()| 0),
     };
     Ok(if summary.interrupted { signals::INTERRUPTED } else { 0 })
 }
@@ -81,16 +81,4 @@ fn exit(status: u8) -> ! {
     rllm_backend_tch::exit_at_once(status);
     #[cfg(not(feature = "local"))]
     std::process::exit(status.into());
-}
-
-#[cfg(feature = "local")]
-fn local_provider() -> Result<Box<dyn BackendProvider>> {
-    Ok(Box::new(rllm_backend_tch::LocalProvider::default()))
-}
-
-#[cfg(not(feature = "local"))]
-fn local_provider() -> Result<Box<dyn BackendProvider>> {
-    anyhow::bail!(
-        "this build has no local backend; `make build` fetches libtorch and builds one with `--features local`"
-    )
 }

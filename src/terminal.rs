@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use rllm_trainer_core::config::BackendKind;
 use rllm_trainer_core::{Episode, Metrics, Phase, Progress, Summary, TrainConfig, Validation};
 use tracing_subscriber::EnvFilter;
 
@@ -71,7 +72,8 @@ impl Terminal {
         }
         let weights = if config.model.lora_rank.is_some() { "adapter" } else { "model" };
         if let Some(checkpoint) = &summary.checkpoint {
-            self.print(&format!("\nThe {weights} is in {}", checkpoint.display()));
+            let place = if config.backend == BackendKind::Remote { "on the server, and named in" } else { "in" };
+            self.print(&format!("\nThe {weights} is {place} {}", checkpoint.display()));
         }
         if summary.interrupted && summary.step > 0 {
             let output = summary.output.display();

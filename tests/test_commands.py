@@ -11,6 +11,7 @@ import reference
 import yaml
 from harness import BIN, ROOT, TRAIN, Run, read_jsonl
 from services import listen, serve
+from tinker_servers import TinkerServer
 
 
 def test_eval_at_a_url_reports_pass_at_k_and_keeps_the_key_from_the_agent(run, worker, tasks):
@@ -78,15 +79,18 @@ def test_the_rust_example_trains(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_each_config_runs_on_a_tiny_model(run, config):
+def test_each_config_runs_on_a_tiny_model(run, config, tmp_path):
     settings = yaml.safe_load(config.read_text())
+    # Our own server plays the others, which have tests of their own.
+    is_remote = settings.get("backend") == "remote"
+    run.flags["base_url"] = TinkerServer(run.flags["model"], tmp_path / "served").url if is_remote else None
     given = {"agent": settings.get("agent", "chat"), "evaluator": settings.get("evaluator", "math"), "lora_rank": None}
     tasks = settings["data"].get("train", "hf://")
     tasks = run.flags["train_dataset"] if tasks.startswith("hf://") else tasks
     run.train(
         "data.val=null",
         "training.val_before_train=false",
-        "local.kv_cache_gb=1",
+        *([] if is_remote else ["local.kv_cache_gb=1"]),
         config=config,
         train_dataset=tasks,
         **given,

@@ -153,7 +153,9 @@ def test_a_group_that_does_not_fill_in_time_goes_ahead_if_it_can_be_compared_wit
 
 
 def test_an_evaluator_scores_closed_sessions_against_the_datasets_answers(pulling, gateway, tasks, script):
-    evaluator = script('print(given["task"]["metadata"]["answer"] + len(given["episode"]["artifacts"]["answer"]) / 100)')
+    evaluator = script(
+        'print(given["task"]["metadata"]["answer"] + len(given["episode"]["artifacts"]["answer"]) / 100)'
+    )
     trainer = pulling.start(evaluator=evaluator, train_dataset=tasks, batch_size=1)
     wait_for_policy(gateway)
     for member in range(4):
@@ -215,7 +217,9 @@ def test_killing_either_side_trains_no_session_twice_and_loses_none(pulling, gat
     assert "rolled_back" in reasons(pulling).values()
     step_of = dict(position["lineage"])
     for step in range(1, 21):
-        sampled_by = {call["weight_version"] for it in pulling.episodes(step) for call in it["trajectories"][0]["steps"]}
+        sampled_by = {
+            call["weight_version"] for it in pulling.episodes(step) for call in it["trajectories"][0]["steps"]
+        }
         assert all(0 <= step - 1 - step_of[version] <= staleness for version in sampled_by)
 
 

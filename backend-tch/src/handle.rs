@@ -1,112 +1,139 @@
-//! The async side of the engine's channel: a [`Backend`] and its [`Sampler`].
+//! The engine as a [`Backend`], a [`Sampler`], and a host of several adapters.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
+use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use rllm_gateway::{SampleRequest, SampledToken, Sampler};
-use rllm_trainer_core::{Adam, Backend, Batch, Logprobs, Loss, TrainConfig, Weights, async_trait};
-use tokio::sync::oneshot;
+use rllm_trainer_core::internal::{Adapter, AdapterHost, Lora, Snapshot, Start};
+use rllm_trainer_core::{Adam, Backend, Batch, Logprobs, Loss, Weights, async_trait};
 
-use crate::engine::{Command, Engine, Job, explain};
-use crate::training::parameters::ModelSource;
+use crate::engine::{BASE, Command, Recipe};
+use crate::link::{Held, Link};
 
-const STOPPED: &str = "the local engine has stopped";
-
-/// The way to the engine's thread, which ends with it.
-struct Link {
-    commands: mpsc::Sender<Command>,
-    /// Declared after the sender, so that the engine has seen its channel close when this waits for it.
-    _thread: Joining,
-}
-
-/// Waits for the engine to free its tensors, which it must not be doing while the process exits.
-struct Joining(Option<JoinHandle<()>>);
-
-impl Drop for Joining {
-    fn drop(&mut self) {
-        let _ = self.0.take().map(JoinHandle::join);
-    }
-}
-
-pub(crate) struct LocalBackend(Arc<Link>);
+pub(crate) struct LocalBackend(Held);
 
 impl LocalBackend {
-    pub async fn spawn(source: ModelSource, config: TrainConfig, checkpoint: Option<PathBuf>) -> Result<Self> {
-        let (commands, queue) = mpsc::channel();
-        let (opened, outcome) = oneshot::channel();
-        let thread =
-            std::thread::Builder::new().name("engine".into()).stack_size(16 << 20).spawn(
-                move || match Engine::open(source, &config, checkpoint.as_deref()) {
-                    Ok(engine) => {
-                        let _ = opened.send(Ok(()));
-                        engine.serve(&queue);
-                    }
-                    Err(error) => drop(opened.send(Err(explain(error, "`local.kv_cache_gb`, or use a smaller model")))),
-                },
-            )?;
-        outcome.await.context(STOPPED)?.map(|()| Self(Arc::new(Link { commands, _thread: Joining(Some(thread)) })))
+    pub async fn open(link: &Arc<Link>, recipe: Recipe) -> Result<Self> {
+        link.make(move |engine, id| engine.load_for_training(id, &recipe)).await.map(Self)
     }
 
-    async fn run<T: Send + 'static>(
-        &self,
-        command: fn(Job) -> Command,
-        job: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (done, outcome) = oneshot::channel();
-        self.0.commands.send(command(Box::new(|engine| drop(done.send(job(engine)))))).map_err(|_| anyhow!(STOPPED))?;
-        outcome.await.context(STOPPED)?
+    async fn freeze(&self, version: Option<i64>) -> Result<Arc<Frozen>> {
+        let trained = self.0.id;
+        Ok(Arc::new(Frozen {
+            weights: self.0.link.make(move |engine, id| engine.snapshot(trained, id)).await?,
+            version,
+        }))
+    }
+}
+
+impl Held {
+    async fn score(&self, batch: Arc<Batch>, loss: Option<Loss>) -> Result<Logprobs> {
+        let id = self.id;
+        self.link.run(move |engine| engine.score(id, &batch, loss)).await
+    }
+
+    async fn save(&self, folder: &Path) -> Result<()> {
+        let (id, folder) = (self.id, folder.to_owned());
+        self.link.run(move |engine| engine.save(id, &folder)).await
     }
 }
 
 #[async_trait]
 impl Backend for LocalBackend {
     async fn forward(&self, batch: Arc<Batch>, weights: Weights) -> Result<Logprobs> {
-        self.run(Command::Run, move |engine| engine.score(&batch, weights, None)).await
+        let id = if weights == Weights::Base { BASE } else { self.0.id };
+        self.0.link.run(move |engine| engine.score(id, &batch, None)).await
     }
 
     async fn forward_backward(&self, batch: Arc<Batch>, loss: Loss) -> Result<Logprobs> {
-        self.run(Command::Run, move |engine| engine.score(&batch, Weights::Current, Some(loss))).await
+        self.0.score(batch, Some(loss)).await
     }
 
     async fn optim_step(&self, adam: Adam) -> Result<Option<f64>> {
-        self.run(Command::Run, move |engine| engine.optim_step(adam).map(Some)).await
+        let id = self.0.id;
+        self.0.link.run(move |engine| engine.optim_step(id, adam).map(Some)).await
     }
 
     async fn publish(&self, version: i64) -> Result<Arc<dyn Sampler>> {
-        let context_length = self.run(Command::RunWhenIdle, move |engine| engine.publish(version)).await?;
-        Ok(Arc::new(LocalSampler { link: Arc::clone(&self.0), context_length }))
+        Ok(self.freeze(Some(version)).await?)
     }
 
     async fn save(&self, folder: &Path) -> Result<()> {
-        let folder = folder.to_owned();
-        self.run(Command::Run, move |engine| engine.save(&folder)).await
+        self.0.save(folder).await
     }
 }
 
-/// Samples from the weights that were published last. Each token names their version.
-struct LocalSampler {
-    link: Arc<Link>,
-    context_length: usize,
+#[async_trait]
+impl Adapter for LocalBackend {
+    async fn snapshot(&self) -> Result<Arc<dyn Snapshot>> {
+        Ok(self.freeze(None).await?)
+    }
 }
 
-impl Sampler for LocalSampler {
+struct Frozen {
+    weights: Held,
+    version: Option<i64>,
+}
+
+impl Sampler for Frozen {
     fn sample(&self, request: SampleRequest) -> BoxStream<'static, Result<SampledToken>> {
-        let (sender, mut tokens) = tokio::sync::mpsc::unbounded_channel();
-        if self.link.commands.send(Command::Sample(request, sender)).is_err() {
-            return futures::stream::iter([Err(anyhow!(STOPPED))]).boxed();
+        let (receiver, mut tokens) = tokio::sync::mpsc::unbounded_channel();
+        match self.weights.link.send(Command::Sample {
+            weights: self.weights.id,
+            version: self.version,
+            request,
+            receiver,
+        }) {
+            Ok(()) => futures::stream::poll_fn(move |context| tokens.poll_recv(context)).boxed(),
+            Err(error) => futures::stream::iter([Err(error)]).boxed(),
         }
-        futures::stream::poll_fn(move |context| tokens.poll_recv(context)).boxed()
     }
 
     fn context_length(&self) -> usize {
-        self.context_length
+        self.weights.link.context_length
     }
 
     fn takes_grammars(&self) -> bool {
         true
+    }
+}
+
+#[async_trait]
+impl Snapshot for Frozen {
+    async fn score(&self, batch: Arc<Batch>) -> Result<Logprobs> {
+        self.weights.score(batch, None).await
+    }
+
+    async fn write(&self, folder: &Path) -> Result<()> {
+        self.weights.save(folder).await
+    }
+}
+
+pub(crate) struct LocalHost(pub Arc<Link>);
+
+#[async_trait]
+impl AdapterHost for LocalHost {
+    async fn train(&self, lora: Lora, start: Start<'_>) -> Result<Box<dyn Adapter>> {
+        let recipe = match start {
+            Start::Seed(seed) => Recipe { lora: Some(lora), seed, ..Recipe::default() },
+            Start::Saved { folder, with_optimizer } => {
+                Recipe { lora: Some(lora), seed: 0, saved: Some(folder.into()), with_saved_optimizer: with_optimizer }
+            }
+        };
+        Ok(Box::new(LocalBackend::open(&self.0, recipe).await?))
+    }
+
+    async fn load(&self, saved: Option<(Lora, &Path)>) -> Result<Arc<dyn Snapshot>> {
+        let weights = match saved {
+            Some((lora, folder)) => {
+                let recipe = Recipe { lora: Some(lora), saved: Some(folder.into()), ..Recipe::default() };
+                self.0.make(move |engine, id| engine.load(id, &recipe)).await?
+            }
+            None => Held { link: Arc::clone(&self.0), id: BASE },
+        };
+        Ok(Arc::new(Frozen { weights, version: None }))
     }
 }

@@ -4,6 +4,7 @@
 
 mod engine;
 mod handle;
+mod link;
 mod model;
 mod native;
 mod placement;

@@ -18,6 +18,9 @@ use self::rotary::Rotation;
 use self::tensors::Tensors;
 use crate::placement::Placement;
 
+/// The unembedding's name, also where it has no weights of its own.
+pub(crate) const HEAD: &str = "lm_head";
+
 /// Low-rank changes to the linear layers, under PEFT's names.
 #[derive(Clone, Copy)]
 pub(crate) struct Adapter<'a> {
@@ -71,7 +74,8 @@ impl Decoder {
                 let [down, up] = adapter_names(name).map(|name| tensors.get(&name).map(Tensor::shallow_clone));
                 Some((down?, up?, scale))
             });
-            Ok(Linear::new(get(&format!("{name}.weight"))?, find(&format!("{name}.bias")), lora))
+            let owner = if name == HEAD && config.tied { "model.embed_tokens" } else { name };
+            Ok(Linear::new(get(&format!("{owner}.weight"))?, find(&format!("{name}.bias")), lora))
         };
         let layer = |index| -> Result<Layer> {
             let norm = |name: &str| get(&format!("model.layers.{index}.{name}.weight"));
@@ -87,26 +91,16 @@ impl Decoder {
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
             embedding: get("model.embed_tokens.weight")?,
             norm: get("model.norm.weight")?,
-            head: linear(if config.tied { "model.embed_tokens" } else { "lm_head" })?,
+            head: linear(HEAD)?,
             config: config.clone(),
             placement,
         })
     }
 
-    /// Detaches the decoder from the tensors that are being trained, and lays it out for sampling.
+    /// Lays the decoder out for sampling. Its tensors must not be ones that are being trained.
     pub fn freeze(mut self) -> Result<Self> {
-        let kind = self.placement.kind;
-        let mut plain = vec![&mut self.embedding, &mut self.norm];
-        let mut linears = vec![&mut self.head];
-        for layer in &mut self.layers {
-            plain.extend([&mut layer.attention_norm, &mut layer.mlp_norm]);
-            plain.extend(layer.head_norms.iter_mut().flat_map(|(query, key)| [query, key]));
-            linears.extend(&mut layer.linears);
-        }
-        for tensor in plain {
-            *tensor = linear::snapshot(tensor, kind)?;
-        }
-        linears.into_iter().try_for_each(|linear| linear.freeze(kind))?;
+        let linears = self.layers.iter_mut().flat_map(|layer| &mut layer.linears).chain([&mut self.head]);
+        linears.into_iter().try_for_each(|linear| linear.freeze(self.placement.kind))?;
         Ok(self)
     }
 

@@ -2,15 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rllm_gateway::internal::ModelFiles;
+use rllm_trainer_core::internal::{AdapterHost, Lora, RemoteCheckpoint};
 use rllm_trainer_core::{Backend, BackendProvider, TrainConfig, async_trait};
 
-use crate::handle::LocalBackend;
+use crate::engine::{Engine, Recipe};
+use crate::handle::{LocalBackend, LocalHost};
+use crate::link::Link;
 use crate::model::ModelConfig;
 use crate::placement::Placement;
-use crate::training::parameters::{ModelSource, Parameters};
+use crate::training::parameters::{Base, ModelSource};
 
 const SIDE_FILES: [&str; 5] =
     ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
@@ -20,6 +24,17 @@ const SIDE_FILES: [&str; 5] =
 #[non_exhaustive]
 pub struct LocalProvider {}
 
+impl LocalProvider {
+    /// Loads the model for a server of adapters.
+    #[doc(hidden)]
+    pub async fn host(&self, config: &TrainConfig) -> Result<Arc<dyn AdapterHost>> {
+        self.check(config).await?;
+        let link = Link::spawn(fetch(&config.model.name).await?, config.local.clone()).await?;
+        link.run(Engine::load_base).await.with_context(|| format!("cannot load model `{}`", config.model.name))?;
+        Ok(Arc::new(LocalHost(link)))
+    }
+}
+
 #[async_trait]
 impl BackendProvider for LocalProvider {
     async fn check(&self, config: &TrainConfig) -> Result<()> {
@@ -28,17 +43,25 @@ impl BackendProvider for LocalProvider {
     }
 
     async fn open(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Box<dyn Backend>> {
+        ensure!(
+            !checkpoint.is_some_and(RemoteCheckpoint::is_in),
+            "the checkpoint is on a server; use --backend remote"
+        );
         let source = fetch(&config.model.name).await?;
-        let backend = LocalBackend::spawn(source, config.clone(), checkpoint.map(Path::to_owned)).await;
-        Ok(Box::new(backend.with_context(|| format!("cannot load model `{}`", config.model.name))?))
+        let (lora, saved) = (Lora::of_run(config), checkpoint.map(Path::to_owned));
+        let recipe = Recipe { lora, seed: config.training.seed, saved, with_saved_optimizer: config.resume };
+        let backend = async { LocalBackend::open(&Link::spawn(source, config.local.clone()).await?, recipe).await };
+        Ok(Box::new(backend.await.with_context(|| format!("cannot load model `{}`", config.model.name))?))
     }
 
     async fn export(&self, config: &TrainConfig, adapter: Option<&Path>, folder: &Path) -> Result<()> {
         let source = fetch(&config.model.name).await?;
-        let (config, adapter, folder) = (config.clone(), adapter.map(Path::to_owned), folder.to_owned());
+        let (lora, adapter, folder) = (Lora::of_run(config), adapter.map(Path::to_owned), folder.to_owned());
         let exact = Placement { device: tch::Device::Cpu, kind: tch::Kind::Float };
         tokio::task::spawn_blocking(move || {
-            Parameters::open(source, exact, &config, adapter.as_deref())?.export(&folder)
+            let mut base = Base::new(source, exact);
+            let parameters = base.parameters(lora, adapter.as_deref(), 0)?;
+            base.export(&parameters, &folder)
         })
         .await?
     }

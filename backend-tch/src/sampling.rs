@@ -5,6 +5,9 @@ mod grammar;
 mod prefix_tree;
 mod scheduler;
 
+use std::collections::VecDeque;
+use std::rc::Rc;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use rllm_gateway::SampleRequest;
 use rllm_trainer_core::config::LocalConfig;
@@ -14,19 +17,36 @@ use self::grammar::Grammars;
 pub(crate) use self::scheduler::Receiver;
 use self::scheduler::{Plan, Scheduler, Sequence};
 use crate::model::{Attention, Decoder, Visibility};
+use crate::native;
 use crate::placement::Placement;
-use crate::training::parameters::ModelSource;
+use crate::training::parameters::{Base, ModelSource, Parameters};
 
 /// Bounds the copy of keys and values that one tile of single tokens gathers.
 const KEYS_PER_TILE: usize = 1 << 15;
 
+/// A sequence to sample from weights that never change.
+pub(crate) struct Order {
+    pub weights: Rc<Parameters>,
+    pub version: Option<i64>,
+    pub request: SampleRequest,
+    pub receiver: Receiver,
+}
+
+struct Served {
+    weights: Rc<Parameters>,
+    version: Option<i64>,
+    decoder: Decoder,
+}
+
+/// It serves one set of weights at a time, and the cache belongs to that set.
 pub(crate) struct SamplingEngine {
     scheduler: Scheduler,
     grammars: Grammars,
     /// Each layer's keys and values, `[slots, kv_heads, head_dim]`. A CPU commits their pages only as they are used.
     cache: Vec<(Tensor, Tensor)>,
-    /// The published weights and their version.
-    served: Option<(Decoder, i64)>,
+    served: Option<Served>,
+    /// For other weights than those being served, or behind such an order.
+    waiting: VecDeque<Order>,
     pub context_length: usize,
 }
 
@@ -55,23 +75,50 @@ impl SamplingEngine {
             cache: cache.context("cannot make room for the KV cache; lower `local.kv_cache_gb`")?,
             grammars: Grammars::new(tokenizer.cloned(), model.vocabulary as usize),
             served: None,
+            waiting: VecDeque::new(),
             context_length: model.context.min(slots),
         })
     }
 
     pub fn is_idle(&self) -> bool {
-        self.scheduler.is_idle()
+        self.scheduler.is_idle() && self.waiting.is_empty()
     }
 
-    /// Only while idle. The old weights go before the new ones are made, and the cache goes with them.
-    pub fn publish(&mut self, version: i64, decoder: impl FnOnce() -> Result<Decoder>) -> Result<()> {
+    pub fn add(&mut self, order: Order) {
+        self.waiting.push_back(order);
+    }
+
+    /// Starts orders in turn. One for other weights waits until the engine is idle, and then takes its like along.
+    fn admit(&mut self, base: &mut Base) {
+        while let Some(Order { weights, version, .. }) = self.waiting.front() {
+            let (weights, version) = (Rc::clone(weights), *version);
+            let is_served = self.served.as_ref().is_some_and(|served| Rc::ptr_eq(&served.weights, &weights));
+            if !is_served && !self.scheduler.is_idle() {
+                return;
+            }
+            let is_next = |order: &Order| Rc::ptr_eq(&order.weights, &weights);
+            let count = if is_served { 1 } else { self.waiting.len() };
+            let (orders, others): (Vec<_>, Vec<_>) = self.waiting.drain(..count).partition(is_next);
+            self.waiting.extend(others);
+            match if is_served { Ok(()) } else { self.switch(base, weights, version) } {
+                Ok(()) => orders.into_iter().for_each(|order| self.start(order)),
+                Err(error) => orders.iter().for_each(|order| drop(order.receiver.send(Err(anyhow!("{error:#}"))))),
+            }
+        }
+    }
+
+    /// The old decoder goes before the new one is made, and the cache goes with it.
+    fn switch(&mut self, base: &mut Base, weights: Rc<Parameters>, version: Option<i64>) -> Result<()> {
         self.scheduler.reset();
         self.served = None;
-        self.served = Some((decoder()?, version));
+        let decoder = base.decoder(&weights).and_then(Decoder::freeze);
+        let decoder = decoder.map_err(|error| crate::engine::explain(error, "`local.kv_cache_gb`"))?;
+        self.served = Some(Served { weights, version, decoder });
+        native::release_freed_memory();
         Ok(())
     }
 
-    pub fn add(&mut self, mut request: SampleRequest, receiver: Receiver) {
+    fn start(&mut self, Order { mut request, receiver, .. }: Order) {
         let compile = |grammar| self.grammars.compile(grammar, &request.stop_tokens);
         match request.grammar.take().map(compile).transpose().and_then(|it| self.check(&request).map(|()| it)) {
             Ok(constraint) => self.scheduler.add(Sequence::new(request, constraint, receiver)),
@@ -80,7 +127,7 @@ impl SamplingEngine {
     }
 
     fn check(&self, request: &SampleRequest) -> Result<()> {
-        let (decoder, _) = self.served.as_ref().context("no weights are published")?;
+        let decoder = &self.served.as_ref().context("no weights are being served")?.decoder;
         ensure!(!request.prompt.is_empty() && request.max_tokens > 0, "there is nothing to sample");
         let length = request.prompt.len().saturating_add(request.max_tokens);
         ensure!(length <= self.context_length, "{length} tokens exceed the context of {}", self.context_length);
@@ -88,7 +135,8 @@ impl SamplingEngine {
     }
 
     /// Advances every running sequence. A failure goes to all of them.
-    pub fn step(&mut self) {
+    pub fn step(&mut self, base: &mut Base) {
+        self.admit(base);
         if let Err(error) = tch::no_grad(|| self.try_step()) {
             let error = crate::engine::explain(error, "`local.max_sequences` or `local.micro_batch_tokens`");
             for receiver in self.scheduler.reset() {
@@ -99,7 +147,9 @@ impl SamplingEngine {
 
     fn try_step(&mut self) -> Result<()> {
         let plan = self.scheduler.schedule();
-        let Some((decoder, version)) = self.served.as_ref().filter(|_| !plan.chunks.is_empty()) else { return Ok(()) };
+        let Some(Served { decoder, version, .. }) = self.served.as_ref().filter(|_| !plan.chunks.is_empty()) else {
+            return Ok(());
+        };
         let (hidden, layout) = run(decoder, &mut self.cache, &plan)?;
         if plan.ready.is_empty() {
             return Ok(());

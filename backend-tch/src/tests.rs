@@ -1,18 +1,21 @@
 //! The engine on a tiny random model: what must not change a gradient, and what the sampler and trainer must agree on.
 
+mod contract;
+
 use std::sync::Arc;
 
 use futures::TryStreamExt;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rllm_gateway::{SampleRequest, Sampler};
+use rllm_trainer_core::internal::Lora;
 use rllm_trainer_core::{Backend, BackendProvider, Batch, Loss, Row, Target, TrainConfig, Weights};
 use serde_json::json;
 use tch::Tensor;
 use tempfile::TempDir;
 
 use crate::LocalProvider;
-use crate::engine::Engine;
+use crate::engine::{Engine, Recipe};
 use crate::model::{ModelConfig, tensors};
 
 const VOCABULARY: u32 = 300;
@@ -33,6 +36,8 @@ fn tiny_model() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     tensors::save(&folder.path().join("model.safetensors"), &weights.collect()).unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let tokenizer = json!({"added_tokens": [], "model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}});
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     folder
 }
 
@@ -62,15 +67,16 @@ fn rows() -> Vec<Row> {
 
 /// The whole gradient after `batches`, on weights that were moved off LoRA's zeros.
 async fn gradient(config: &TrainConfig, batches: Vec<Vec<Row>>) -> Tensor {
-    let mut engine = Engine::open(crate::provider::fetch(&config.model.name).await.unwrap(), config, None).unwrap();
-    for (index, tensor) in engine.parameters.trained.values().enumerate() {
+    let mut engine = Engine::open(crate::provider::fetch(&config.model.name).await.unwrap(), &config.local).unwrap();
+    engine.load_for_training(1, &Recipe { lora: Lora::of_run(config), ..Recipe::default() }).unwrap();
+    for (index, tensor) in engine.weights[&1].tensors.values().enumerate() {
         let pattern = Tensor::arange(tensor.numel() as i64, (tch::Kind::Float, tch::Device::Cpu)) + index as f64;
         let _ = tensor.detach().f_add_(&(pattern.sin() * 0.02).view_as(tensor)).unwrap();
     }
     for rows in batches {
-        engine.score(&Batch::new(rows, 0.7), Weights::Current, Some(Loss::ImportanceSampling)).unwrap();
+        engine.score(1, &Batch::new(rows, 0.7), Some(Loss::ImportanceSampling)).unwrap();
     }
-    Tensor::cat(&Vec::from_iter(engine.parameters.trained.values().map(|it| it.grad().flatten(0, -1))), 0)
+    Tensor::cat(&Vec::from_iter(engine.weights[&1].tensors.values().map(|it| it.grad().flatten(0, -1))), 0)
 }
 
 #[tokio::test]
@@ -112,27 +118,7 @@ async fn largest_gap(backend: &dyn Backend, batch: &Arc<Batch>) -> f32 {
 }
 
 #[tokio::test]
-async fn sampler_and_trainer_agree_before_and_after_a_large_update() {
-    let model = tiny_model();
-    let small_cache = ["local.kv_cache_gb=0.0001", "local.micro_batch_tokens=40"];
-    let cases: [(&[&str], f32); 4] =
-        [(&[], 1e-3), (&small_cache, 1e-3), (&["model.lora_rank=null"], 1e-3), (&["local.dtype=bf16"], 0.3)];
-    for (settings, tolerance) in cases {
-        let config = config(&model, settings);
-        let backend = LocalProvider::default().open(&config, None).await.unwrap();
-        for version in 0..2 {
-            let batch = Arc::new(Batch::new(sample(&*backend.publish(version).await.unwrap(), 0.5).await, 0.5));
-            let gap = largest_gap(&*backend, &batch).await;
-            assert!(gap < tolerance, "{settings:?}, version {version}: {gap}");
-            backend.forward_backward(Arc::clone(&batch), Loss::ImportanceSampling).await.unwrap();
-            backend.optim_step(config.training.adam(1, 1)).await.unwrap();
-            assert!(largest_gap(&*backend, &batch).await > 1.0, "the update was not large");
-        }
-    }
-}
-
-#[tokio::test]
-async fn an_update_is_not_sampled_from_until_it_is_published() {
+async fn a_sampler_keeps_its_weights_also_among_calls_to_a_newer_one() {
     let model = tiny_model();
     for rank in ["model.lora_rank=4", "model.lora_rank=null"] {
         let config = config(&model, &[rank]);
@@ -142,29 +128,34 @@ async fn an_update_is_not_sampled_from_until_it_is_published() {
         backend.forward_backward(Arc::new(Batch::new(before.clone(), 1.0)), Loss::ImportanceSampling).await.unwrap();
         backend.optim_step(config.training.adam(1, 1)).await.unwrap();
         let tokens = |rows: Vec<Row>| Vec::from_iter(rows.into_iter().map(|row| row.tokens));
-        assert_eq!(tokens(sample(&*sampler, 1.0).await), tokens(before));
+        let newer = backend.publish(1).await.unwrap();
+        let (new, old, new_again) = tokio::join!(sample(&*newer, 1.0), sample(&*sampler, 1.0), sample(&*newer, 1.0));
+        assert_eq!(tokens(old), tokens(before.clone()));
+        assert_eq!(tokens(new.clone()), tokens(new_again));
+        assert_ne!(tokens(new), tokens(before));
+    }
+}
+
+async fn assert_agreement_across_a_large_update(backend: &dyn Backend, config: &TrainConfig, tolerance: f32) {
+    for version in 0..2 {
+        let batch = Arc::new(Batch::new(sample(&*backend.publish(version).await.unwrap(), 0.5).await, 0.5));
+        let gap = largest_gap(backend, &batch).await;
+        assert!(gap < tolerance, "{config:?}, version {version}: {gap}");
+        backend.forward_backward(Arc::clone(&batch), Loss::ImportanceSampling).await.unwrap();
+        backend.optim_step(config.training.adam(1, 1)).await.unwrap();
+        assert!(largest_gap(backend, &batch).await > 1.0, "the update was not large");
     }
 }
 
 #[tokio::test]
-async fn a_gradient_that_is_not_finite_never_reaches_the_weights() {
+async fn sampler_and_trainer_agree_with_a_small_cache_with_all_weights_and_in_bf16() {
     let model = tiny_model();
-    let config = config(&model, &[]);
-    let backend = LocalProvider::default().open(&config, None).await.unwrap();
-    let healthy = Arc::new(Batch::new(rows(), 1.0));
-    let before = backend.forward(Arc::clone(&healthy), Weights::Current).await.unwrap();
-    let poisoned = Batch::new(vec![Row::new(vec![1, 2], vec![Target::new(1, -1.0, f32::NAN)])], 1.0);
-    backend.forward_backward(Arc::new(poisoned), Loss::ImportanceSampling).await.unwrap();
-    assert!(backend.optim_step(config.training.adam(1, 1)).await.unwrap().unwrap().is_nan());
-    assert_eq!(backend.forward_backward(healthy, Loss::ImportanceSampling).await.unwrap(), before);
-    assert!(backend.optim_step(config.training.adam(1, 1)).await.unwrap().unwrap().is_finite());
-}
-
-#[tokio::test]
-async fn a_row_that_cannot_fit_is_named() {
-    let model = tiny_model();
-    let backend = LocalProvider::default().open(&config(&model, &[]), None).await.unwrap();
-    let batch = Batch::new(vec![rows().remove(0), Row::new(vec![1; 8000], vec![Target::new(1, 0.0, 1.0)])], 1.0);
-    let error = backend.forward(Arc::new(batch), Weights::Current).await.unwrap_err().to_string();
-    assert!(error.contains("row 1") && error.contains("8000 tokens"), "{error}");
+    let small_cache = ["local.kv_cache_gb=0.0001", "local.micro_batch_tokens=40"];
+    let cases: [(&[&str], f32); 3] =
+        [(&small_cache, 1e-3), (&["model.lora_rank=null"], 1e-3), (&["local.dtype=bf16"], 0.3)];
+    for (settings, tolerance) in cases {
+        let config = config(&model, settings);
+        let backend = LocalProvider::default().open(&config, None).await.unwrap();
+        assert_agreement_across_a_large_update(&*backend, &config, tolerance).await;
+    }
 }

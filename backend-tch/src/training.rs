@@ -1,5 +1,6 @@
 //! Scores packed rows, and sends the loss's gradient back through the decoder in stages.
 
+mod lora;
 pub(crate) mod optimizer;
 mod pack;
 pub(crate) mod parameters;
@@ -9,7 +10,7 @@ use rllm_trainer_core::{Batch, Logprobs, Loss};
 use tch::{Kind, Tensor};
 
 use self::pack::Pack;
-use crate::model::{Decoder, Pass, log_softmax};
+use crate::model::{Decoder, ModelConfig, Pass, log_softmax};
 use crate::placement::to_vec;
 use crate::threads::Threads;
 
@@ -18,7 +19,21 @@ fn logits_per_chunk(decoder: &Decoder) -> usize {
     if decoder.placement.device.is_cuda() { 1 << 28 } else { 1 << 22 }
 }
 
-/// The logprobs of the batch's targets. With a `loss`, its gradient is added to the trained tensors.
+pub(crate) fn check(config: &ModelConfig, batch: &Batch) -> Result<()> {
+    for (index, row) in batch.rows.iter().enumerate() {
+        let check = || {
+            for target in &row.targets {
+                ensure!((1..row.tokens.len()).contains(&target.position), "a target is outside it");
+                config.check_tokens(target.token.as_slice())?;
+            }
+            config.check_tokens(&row.tokens)
+        };
+        check().with_context(|| format!("row {index} of the batch cannot be trained on"))?;
+    }
+    Ok(())
+}
+
+/// The logprobs of a checked batch's targets. With a `loss`, its gradient is added to the trained tensors.
 pub(crate) fn run(
     decoder: &Decoder,
     batch: &Batch,
@@ -26,16 +41,6 @@ pub(crate) fn run(
     token_budget: usize,
     threads: &mut Threads,
 ) -> Result<Logprobs> {
-    for (index, row) in batch.rows.iter().enumerate() {
-        let check = || {
-            ensure!(
-                row.targets.iter().all(|it| (1..row.tokens.len()).contains(&it.position)),
-                "a target is outside it"
-            );
-            decoder.config.check_tokens(&row.tokens)
-        };
-        check().with_context(|| format!("row {index} of the batch cannot be trained on"))?;
-    }
     let mut logprobs: Logprobs = batch.rows.iter().map(|row| vec![0.0; row.targets.len()]).collect();
     for pack in pack::split(&batch.rows, token_budget) {
         threads.adapt();

@@ -10,9 +10,10 @@ use crate::store::Store;
 const KEY_PREFIX: &str = "sk-rllm-";
 
 /// Keys are kept and compared only as digests, so neither the database nor timing gives one away.
-pub(crate) type KeyDigest = [u8; 32];
+pub type KeyDigest = [u8; 32];
 
-pub(crate) fn digest(key: &str) -> KeyDigest {
+/// The form in which a key is kept.
+pub fn digest(key: &str) -> KeyDigest {
     Sha256::digest(key).into()
 }
 

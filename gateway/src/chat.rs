@@ -21,7 +21,7 @@ pub(crate) use self::format::{CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, To
 use self::template::Template;
 pub(crate) use self::vocabulary::Vocabulary;
 use crate::error::ApiError;
-use crate::files::hub::ModelFiles;
+use crate::files::hub::{self, ModelFiles};
 use crate::files::text;
 
 /// A model's tokenizer, chat template and stop tokens.
@@ -65,7 +65,7 @@ impl TokenizerFiles {
         if let Some(path) = files.find("chat_template.jinja").await? {
             settings.insert("chat_template".into(), read(path)?.into());
         }
-        let model_configs = vec![files.json("generation_config.json").await?, files.json("config.json").await?];
+        let model_configs = files.configs().await?;
         Ok(Self { tokenizer_json, tokenizer_config: settings.into(), model_configs })
     }
 }
@@ -82,18 +82,10 @@ impl ChatTokenizer {
         tokio::task::spawn_blocking(parse).await?
     }
 
-    /// The most tokens that the model's files allow a prompt and its reply.
-    #[doc(hidden)]
-    pub fn context_length(&self) -> Option<usize> {
-        self.context_length
-    }
-
     fn new(tokenizer: &[u8], settings: &Value, model_settings: &[Value]) -> Result<Self> {
         use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
         let (vocabulary, template) = (Vocabulary::parse(tokenizer)?, Template::new(settings)?);
-        let listed = model_settings.iter().map(|settings| &settings["eos_token_id"]);
-        let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-        let mut stop_tokens: Vec<u32> = listed.filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect();
+        let mut stop_tokens = hub::end_tokens(model_settings);
         stop_tokens.extend(template.special_token("eos_token").and_then(|token| vocabulary.id(token)));
         let format = Format::probe(&template);
         // A base model's files name only the end of a document.

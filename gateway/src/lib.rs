@@ -46,7 +46,7 @@ pub use trace::{LogprobKind, TokenCounts, Trace, TraceStatus};
 /// Shared with the workspace's other crates. Internal: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::access::new_key;
+    pub use crate::access::{KeyDigest, digest, new_key};
     pub use crate::chat::TokenizerFiles;
     pub use crate::client::{EndedSession, FeedPage};
     pub use crate::clock::{local_time, unix_now};
@@ -58,5 +58,5 @@ pub mod internal {
     pub use crate::registry::protocol::Registration;
     pub use crate::registry::trainer_side::RegisteredPolicy;
     pub use crate::routes::path::encode as encode_id;
-    pub use crate::server::raise_open_file_limit;
+    pub use crate::server::{listen, raise_open_file_limit, resolve};
 }

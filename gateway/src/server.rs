@@ -70,12 +70,14 @@ impl Gateway {
     }
 }
 
-async fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
+/// The name's address, IPv4 if it has one.
+pub async fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
     let addresses = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?;
     addresses.min_by_key(SocketAddr::is_ipv6).context("the name has no address")
 }
 
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+/// With room for thousands of clients that connect at once.
+pub fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;

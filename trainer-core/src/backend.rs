@@ -31,6 +31,19 @@ pub trait Backend: Send + Sync {
 
     /// Writes what [`BackendProvider::open`] needs to go on from here into `folder`, which exists.
     async fn save(&self, folder: &Path) -> Result<()>;
+
+    /// Deletes whatever the checkpoint in `folder` keeps elsewhere.
+    async fn discard(&self, _folder: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it gains from getting `optim_step` before the `forward_backward` ahead of it has returned.
+    fn is_pipelined(&self) -> bool {
+        false
+    }
+
+    /// Called once, when the run has ended.
+    async fn close(&self) {}
 }
 
 /// Opens backends of one kind.
@@ -41,6 +54,12 @@ pub trait BackendProvider: Send + Sync {
 
     /// Loads the model, and then the weights in `checkpoint`. With `config.resume`, its optimizer too.
     async fn open(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Box<dyn Backend>>;
+
+    /// The model, with the weights in `checkpoint`, only to sample from.
+    async fn open_sampler(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Arc<dyn Sampler>> {
+        self.check(config).await?;
+        self.open(config, checkpoint).await?.publish(0).await
+    }
 
     /// Writes the model, with `adapter` merged in, as a Hugging Face model into `folder`, which exists.
     async fn export(&self, _config: &TrainConfig, _adapter: Option<&Path>, _folder: &Path) -> Result<()> {
@@ -102,12 +121,15 @@ pub struct Target {
     pub logprob: f32,
     /// Its advantage, with every weight and mean already multiplied in.
     pub advantage: f32,
+    /// Scored in place of the row's own token. The trainer never sets it.
+    #[doc(hidden)]
+    pub token: Option<u32>,
 }
 
 impl Target {
     /// A target with all its fields.
     pub fn new(position: usize, logprob: f32, advantage: f32) -> Self {
-        Self { position, logprob, advantage }
+        Self { position, logprob, advantage, token: None }
     }
 }
 

@@ -80,6 +80,8 @@ section! {
         workflow: WorkflowConfig = WorkflowConfig::default(),
         /// The local backend.
         local: LocalConfig = LocalConfig::default(),
+        /// The remote backend.
+        remote: RemoteConfig = RemoteConfig::default(),
         /// The secrets that were read from the environment, which are kept out of the saved settings.
         #[doc(hidden)]
         #[serde(skip)]
@@ -259,11 +261,39 @@ section! {
     }
 }
 
+section! {
+    /// The `remote` section. The key is in `TINKER_API_KEY`.
+    RemoteConfig {
+        /// Which server's rules hold.
+        server: ServerKind = ServerKind::Tinker,
+        /// `None` is `TINKER_BASE_URL`, and without that the hosted service.
+        base_url: Option<String> = None,
+        /// The server's name for the model. `None` is `model.name`.
+        model: Option<String> = None,
+        /// Seconds for which a request that fails is tried again.
+        retry_s: f64 = 300.0,
+    }
+}
+
+choice! {
+    /// Servers of the Tinker API.
+    ServerKind {
+        /// The hosted service, or `rllm-train serve`.
+        Tinker,
+        /// SkyRL's, on any of its engines.
+        Skyrl,
+        /// `verl_tinker`.
+        Verl,
+    }
+}
+
 choice! {
     /// The command's backends.
     BackendKind {
         /// This machine, with libtorch.
         Local,
+        /// A server of the Tinker API.
+        Remote,
     }
 }
 

@@ -3,6 +3,7 @@
 //! An [`AgentFlow`] works on a [`Task`] and calls its model through the gateway. An [`Evaluator`] scores the
 //! [`Episode`]. The [`AgentTrainer`] turns the recorded calls into token rows and updates the weights.
 
+mod adapters;
 mod advantage;
 mod backend;
 pub mod config;
@@ -32,3 +33,10 @@ pub use metrics::Metrics;
 pub use progress::{Phase, Progress};
 pub use saved_model::export;
 pub use trainer::{AgentTrainer, Subject, Summary, Validation};
+
+/// Shared with the workspace's other crates. Internal: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::adapters::{Adapter, AdapterHost, Lora, Snapshot, Start};
+    pub use crate::saved_model::RemoteCheckpoint;
+}

@@ -22,6 +22,13 @@ pub enum Loss {
         /// The upper bound.
         high: f64,
     },
+    /// `-p A`.
+    CrossEntropy,
+    /// `-p A + beta (p - target.logprob)² / 2`.
+    Dro {
+        /// The weight of the penalty.
+        beta: f64,
+    },
 }
 
 impl Loss {
@@ -32,6 +39,8 @@ impl Loss {
             Self::ImportanceSampling => -ratio * advantage,
             Self::Ppo { low, high } => -(ratio * advantage).min(clip(ratio, low, high) * advantage),
             Self::Cispo { low, high } => -clip(ratio, low, high) * f64::from(logprob) * advantage,
+            Self::CrossEntropy => -f64::from(logprob) * advantage,
+            Self::Dro { beta } => -f64::from(logprob) * advantage + beta * drift(logprob, target).powi(2) / 2.0,
         }
     }
 
@@ -42,13 +51,15 @@ impl Loss {
             Self::Ppo { .. } if self.is_clipped(logprob, target) => 0.0,
             Self::ImportanceSampling | Self::Ppo { .. } => -ratio * advantage,
             Self::Cispo { low, high } => -clip(ratio, low, high) * advantage,
+            Self::CrossEntropy => -advantage,
+            Self::Dro { beta } => -advantage + beta * drift(logprob, target),
         }
     }
 
     pub(crate) fn is_clipped(self, logprob: f32, target: &Target) -> bool {
         let (ratio, advantage) = ratio_and_advantage(logprob, target);
         match self {
-            Self::ImportanceSampling => false,
+            Self::ImportanceSampling | Self::CrossEntropy | Self::Dro { .. } => false,
             Self::Ppo { low, high } => (advantage > 0.0 && ratio > high) || (advantage < 0.0 && ratio < low),
             Self::Cispo { low, high } => ratio < low || ratio > high,
         }
@@ -56,7 +67,11 @@ impl Loss {
 }
 
 fn ratio_and_advantage(logprob: f32, target: &Target) -> (f64, f64) {
-    ((f64::from(logprob) - f64::from(target.logprob)).exp(), f64::from(target.advantage))
+    (drift(logprob, target).exp(), f64::from(target.advantage))
+}
+
+fn drift(logprob: f32, target: &Target) -> f64 {
+    f64::from(logprob) - f64::from(target.logprob)
 }
 
 /// `f64::clamp` panics on bounds that are out of order.

@@ -15,7 +15,7 @@ pub(crate) use self::checkpoints::{Position, last_checkpoint};
 pub(crate) use self::logs::append;
 use crate::config::{ModelConfig, TrainConfig};
 
-const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 const MARKER: &str = "run.json";
 const SETTINGS: &str = "config.yaml";
 
@@ -145,7 +145,7 @@ fn numbered(folder: &Path, prefix: &str, suffix: &str) -> Result<Vec<(usize, Pat
 }
 
 /// Reads a JSON file, unless a later release wrote it.
-fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+pub(crate) fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
     let read = || {
         let text = fs::read(path)?;
         let Versioned { format_version } = serde_json::from_slice(&text)?;

@@ -4,16 +4,57 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rllm_gateway::internal::text;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::backend::BackendProvider;
-use crate::config::TrainConfig;
-use crate::run_folder::last_checkpoint;
+use crate::config::{BackendKind, ModelConfig, RemoteConfig, TrainConfig};
+use crate::run_folder::{FORMAT_VERSION, last_checkpoint, read_versioned};
 
-/// If the model is an adapter, sets the model that it was trained on in its place and returns its folder.
+/// What a checkpoint holds in place of weights that are on a server.
+#[derive(Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct RemoteCheckpoint {
+    format_version: u32,
+    /// `tinker://…`
+    pub path: String,
+    model: ModelConfig,
+    remote: RemoteConfig,
+}
+
+#[allow(missing_docs)]
+impl RemoteCheckpoint {
+    const FILE: &str = "remote.json";
+
+    pub fn write(folder: &Path, path: String, config: &TrainConfig) -> Result<()> {
+        let saved =
+            Self { format_version: FORMAT_VERSION, path, model: config.model.clone(), remote: config.remote.clone() };
+        Ok(std::fs::write(folder.join(Self::FILE), serde_json::to_vec_pretty(&saved)?)?)
+    }
+
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(Self::FILE).is_file()
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        ensure!(Self::is_in(folder), "{} was not saved by the remote backend; use --backend local", folder.display());
+        read_versioned(&folder.join(Self::FILE))
+    }
+}
+
+/// If the model is an adapter or is on a server, sets the model that it was trained on in its place and returns its folder.
 pub(crate) fn resolve(config: &mut TrainConfig) -> Result<Option<PathBuf>> {
     let folder =
         last_checkpoint(Path::new(&config.model.name))?.map_or_else(|| config.model.name.clone().into(), |(it, _)| it);
+    if RemoteCheckpoint::is_in(&folder) {
+        let RemoteCheckpoint { model, remote, .. } = RemoteCheckpoint::read(&folder)?;
+        // The server may have moved.
+        let moved = config.remote.base_url.take().or_else(|| std::env::var("TINKER_BASE_URL").ok());
+        let base_url = moved.or(remote.base_url.clone());
+        (config.backend, config.model, config.remote) =
+            (BackendKind::Remote, model, RemoteConfig { base_url, ..remote });
+        return config.validate().map(|()| Some(folder));
+    }
     let settings = folder.join("adapter_config.json");
     if !settings.is_file() {
         config.model.name = folder.to_string_lossy().into();

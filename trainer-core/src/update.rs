@@ -149,7 +149,12 @@ impl Update<'_> {
             return Ok(());
         }
         let loss = algorithm.token_loss();
-        let logprobs = self.backend.forward_backward(Arc::clone(&batch), loss).await?;
+        let scoring = self.backend.forward_backward(Arc::clone(&batch), loss);
+        let stepping = async { self.backend.optim_step(adam).await };
+        let (logprobs, norm) = match self.backend.is_pipelined() {
+            true => futures::future::try_join(scoring, stepping).await.context(HalfApplied)?,
+            false => (scoring.await?, stepping.await.context(HalfApplied)?),
+        };
         if wants_gap {
             self.measured.add_gaps(&batch, &logprobs);
         }
@@ -157,7 +162,7 @@ impl Update<'_> {
         self.measured.losses.push(scored().map(|(target, logprob)| loss.value(*logprob, target)).sum());
         self.measured.clipped.extend(scored().map(|(target, logprob)| f64::from(loss.is_clipped(*logprob, target))));
         self.measured.backward_tokens += scored().count();
-        match self.backend.optim_step(adam).await.context(HalfApplied)? {
+        match norm {
             Some(norm) if !norm.is_finite() => {
                 tracing::warn!("a gradient was not finite, and was not applied");
                 self.measured.skipped_steps += 1;

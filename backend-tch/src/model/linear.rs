@@ -45,27 +45,20 @@ impl Linear {
         Ok(output)
     }
 
-    /// Takes a snapshot for sampling. Only f32 merges the adapter: bf16 would round small updates away.
+    /// Lays it out for sampling. Only f32 merges the adapter: bf16 would round small updates away.
     pub fn freeze(&mut self, kind: Kind) -> Result<()> {
-        self.bias = self.bias.as_ref().map(|bias| snapshot(bias, kind)).transpose()?;
-        self.weight = match self.lora.take() {
-            Some((down, up, scale)) if kind == Kind::Float => self.weight.f_addmm(&up.f_mul_scalar(scale)?, &down)?,
-            Some((down, up, scale)) => {
-                self.lora = Some((snapshot(&down, kind)?, snapshot(&up, kind)?, scale));
-                snapshot(&self.weight, kind)?
+        match self.lora.take() {
+            Some((down, up, scale)) if kind == Kind::Float => {
+                self.weight = self.weight.f_addmm(&up.f_mul_scalar(scale)?, &down)?
             }
-            None => snapshot(&self.weight, kind)?,
-        };
+            Some((down, up, scale)) => self.lora = Some((down.f_to_kind(kind)?, up.f_to_kind(kind)?, scale)),
+            None => {}
+        }
         if suits_onednn(&self.weight, kind) {
             self.weight = self.weight.f_to_mkldnn(None)?;
         }
         Ok(())
     }
-}
-
-/// A tensor that training will not change. One that is not trained is shared.
-pub(super) fn snapshot(tensor: &Tensor, kind: Kind) -> Result<Tensor> {
-    Ok(tensor.f_detach()?.f_to_dtype(kind, false, tensor.requires_grad())?)
 }
 
 /// libtorch's default BLAS leaves more than half of a non-Intel CPU's speed unused.

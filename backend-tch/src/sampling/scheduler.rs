@@ -157,7 +157,7 @@ impl Scheduler {
     }
 
     /// Hands each ready sequence its token and logprob.
-    pub fn deliver(&mut self, drawn: impl Iterator<Item = (usize, (u32, f32))>, version: i64) {
+    pub fn deliver(&mut self, drawn: impl Iterator<Item = (usize, (u32, f32))>, version: Option<i64>) {
         for (index, (id, logprob)) in drawn {
             let sequence = &mut self.sequences[index];
             let is_stop = sequence.stop_tokens.contains(&id);
@@ -165,7 +165,7 @@ impl Scheduler {
             sequence.constraint.iter_mut().for_each(|constraint| constraint.advance(id));
             sequence.tokens_left = if is_stop { 0 } else { sequence.tokens_left - 1 };
             let finish = (sequence.tokens_left == 0).then_some(if is_stop { Finish::Stop } else { Finish::Length });
-            let _ = sequence.receiver.send(Ok(SampledToken::new(id, logprob.into(), Some(version), finish)));
+            let _ = sequence.receiver.send(Ok(SampledToken::new(id, logprob.into(), version, finish)));
         }
         self.retire();
     }
@@ -205,7 +205,7 @@ mod tests {
                 let Chunk { tokens, context } = &plan.chunks[chunk];
                 (sequence, ((cache[context[context.len() - tokens.len() + offset]] >> 48) as u32, 0.0))
             });
-            scheduler.deliver(drawn, 0);
+            scheduler.deliver(drawn, None);
         }
         let reply = |mut it: tokio::sync::mpsc::UnboundedReceiver<anyhow::Result<SampledToken>>| {
             std::iter::from_fn(|| Some(it.try_recv().ok()?.unwrap().id)).collect()

@@ -56,7 +56,7 @@ pub(super) fn split(rows: &[Row], budget: usize) -> Vec<Pack> {
         }
         pack.targets.extend(rows[row].targets.iter().enumerate().map(|(index, target)| PackedTarget {
             node: path[target.position - 1],
-            token: rows[row].tokens[target.position],
+            token: target.token.unwrap_or(rows[row].tokens[target.position]),
             row,
             index,
         }));

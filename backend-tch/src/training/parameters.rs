@@ -1,14 +1,13 @@
-//! The model's weights, and which of them are trained: a LoRA adapter, or all.
+//! A base model, and the weights that are trained over it: a LoRA adapter, or all.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
-use rllm_trainer_core::{TrainConfig, Weights};
-use serde_json::{Value, json};
-use tch::{Kind, Tensor};
+use rllm_trainer_core::internal::Lora;
+use serde_json::Value;
+use tch::Kind;
 
+use super::lora;
 use crate::model::tensors::{self, Tensors};
 use crate::model::{Adapter, Decoder, ModelConfig, adapter_names};
 use crate::placement::Placement;
@@ -25,75 +24,89 @@ pub(crate) struct ModelSource {
     pub side_files: Vec<PathBuf>,
 }
 
-#[derive(Clone, Copy)]
-struct Lora {
-    rank: usize,
-    alpha: f64,
+/// The model as it was given.
+pub(crate) struct Base {
+    pub source: ModelSource,
+    pub placement: Placement,
+    /// Full fine-tuning loads them only if a KL penalty asks for them.
+    tensors: Option<Tensors>,
 }
 
+/// An adapter, or without `lora` a whole model. With neither it nor tensors, it stands for the base.
+#[derive(Default)]
 pub(crate) struct Parameters {
-    source: ModelSource,
-    placement: Placement,
     lora: Option<Lora>,
-    /// The model as it was given. Full fine-tuning loads it only if a KL penalty asks for it.
-    base: Option<Tensors>,
-    /// In f32.
-    pub trained: Tensors,
+    pub tensors: Tensors,
 }
 
 impl Parameters {
-    pub fn open(source: ModelSource, placement: Placement, config: &TrainConfig, saved: Option<&Path>) -> Result<Self> {
-        let lora = config.model.lora_rank.map(|rank| Lora { rank, alpha: config.model.lora_alpha });
-        let exact = Placement { kind: Kind::Float, ..placement };
-        let trained = match (lora, saved) {
-            (Some(lora), None) => lora.initial(&source.config, config.training.seed, exact)?,
+    /// A copy that training does not change. A whole model takes the precision that it is computed in.
+    pub fn snapshot(&self, kind: Kind) -> Result<Self> {
+        let kind = if self.lora.is_some() { Kind::Float } else { kind };
+        let copies =
+            self.tensors.iter().map(|(name, it)| Ok((name.clone(), it.f_detach()?.f_to_dtype(kind, false, true)?)));
+        Ok(Self { lora: self.lora, tensors: copies.collect::<Result<_>>()? })
+    }
+}
+
+impl Base {
+    pub fn new(source: ModelSource, placement: Placement) -> Self {
+        Self { source, placement, tensors: None }
+    }
+
+    /// In f32: those in `saved`, or new ones.
+    pub fn parameters(&mut self, lora: Option<Lora>, saved: Option<&Path>, seed: u64) -> Result<Parameters> {
+        let (source, exact) = (&self.source, Placement { kind: Kind::Float, ..self.placement });
+        let tensors = match (lora, saved) {
+            (Some(lora), None) => lora::initial(lora, &source.config, seed, exact)?,
             (Some(lora), Some(saved)) => {
-                tensors::load(&[saved.join(ADAPTER_FILE)], &lora.shapes(&source.config), |_| false, exact)?
+                tensors::load(&[saved.join(ADAPTER_FILE)], &lora::shapes(lora, &source.config), |_| false, exact)?
             }
             (None, None) => source.load(&source.weight_files, exact)?,
             (None, Some(saved)) => source.load(&[saved.join(MODEL_FILE)], exact)?,
         };
-        trained.values().try_for_each(|tensor| tensor.f_set_requires_grad(true).map(drop))?;
-        let mut parameters = Self { source, placement, lora, base: None, trained };
         if lora.is_some() {
-            parameters.decoder(Weights::Base)?;
+            self.load()?;
         }
-        Ok(parameters)
+        Ok(Parameters { lora, tensors })
     }
 
-    pub fn decoder(&mut self, weights: Weights) -> Result<Decoder> {
-        let (config, placement) = (&self.source.config, self.placement);
-        if weights == Weights::Current && self.lora.is_none() {
-            return Decoder::new(config, placement, &self.trained, None);
+    pub fn load(&mut self) -> Result<&Tensors> {
+        Ok(match &mut self.tensors {
+            Some(tensors) => tensors,
+            unloaded => unloaded.insert(self.source.load(&self.source.weight_files, self.placement)?),
+        })
+    }
+
+    pub fn decoder(&mut self, parameters: &Parameters) -> Result<Decoder> {
+        let (config, placement) = (self.source.config.clone(), self.placement);
+        if parameters.lora.is_none() && !parameters.tensors.is_empty() {
+            return Decoder::new(&config, placement, &parameters.tensors, None);
         }
-        let base = match &mut self.base {
-            Some(base) => base,
-            unloaded => unloaded.insert(self.source.load(&self.source.weight_files, placement)?),
-        };
-        let lora = self.lora.filter(|_| weights == Weights::Current);
-        let adapter = lora.map(|lora| Adapter { tensors: &self.trained, scale: lora.scale() });
-        Decoder::new(config, placement, base, adapter)
+        let adapter = parameters.lora.map(|lora| Adapter { tensors: &parameters.tensors, scale: lora::scale(lora) });
+        Decoder::new(&config, placement, self.load()?, adapter)
     }
 
     /// Writes an adapter that PEFT loads, or a model that `transformers` loads.
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        let Some(lora) = self.lora else { return self.source.save_with(&self.trained, folder) };
+    pub fn save(&self, parameters: &Parameters, folder: &Path) -> Result<()> {
+        let Some(lora) = parameters.lora else { return self.source.save_with(&parameters.tensors, folder) };
         // A folder's path must hold wherever the adapter is loaded from.
         let base =
             std::fs::canonicalize(&self.source.name).map_or(self.source.name.clone(), |it| it.to_string_lossy().into());
-        let settings = serde_json::to_vec_pretty(&lora.peft_config(&base))?;
+        let settings = serde_json::to_vec_pretty(&lora::peft_config(lora, &self.source.config, &base))?;
         std::fs::write(folder.join("adapter_config.json"), settings)?;
-        tensors::save(&folder.join(ADAPTER_FILE), &self.trained)
+        tensors::save(&folder.join(ADAPTER_FILE), &parameters.tensors)
     }
 
     /// Writes a whole model, with the adapter merged in.
-    pub fn export(self, folder: &Path) -> Result<()> {
-        let (Some(lora), Some(weights)) = (self.lora, &self.base) else { return self.save(folder) };
-        let _no_grad = tch::no_grad_guard();
+    pub fn export(self, parameters: &Parameters, folder: &Path) -> Result<()> {
+        let (Some(lora), Some(weights)) = (parameters.lora, &self.tensors) else {
+            return self.save(parameters, folder);
+        };
         for (name, _) in (0..self.source.config.layers).flat_map(|layer| self.source.config.linears(layer)) {
-            let [down, up] = adapter_names(&name).map(|name| &self.trained[&name]);
-            let _ =
-                weights[&format!("{name}.weight")].shallow_clone().f_addmm_(&up.f_mul_scalar(lora.scale())?, down)?;
+            let [down, up] = adapter_names(&name).map(|name| &parameters.tensors[&name]);
+            let up = up.f_mul_scalar(lora::scale(lora))?;
+            let _ = weights[&format!("{name}.weight")].shallow_clone().f_addmm_(&up, down)?;
         }
         self.source.save_with(weights, folder)
     }
@@ -117,43 +130,5 @@ impl ModelSource {
             std::fs::write(folder.join(name), content)?;
         }
         tensors::save(&folder.join(MODEL_FILE), weights)
-    }
-}
-
-impl Lora {
-    fn scale(self) -> f64 {
-        self.alpha / self.rank as f64
-    }
-
-    fn shapes(self, config: &ModelConfig) -> tensors::Shapes {
-        let linears = (0..config.layers).flat_map(|layer| config.linears(layer));
-        let halves = linears.flat_map(|(name, [outputs, inputs])| {
-            adapter_names(&name).into_iter().zip([vec![self.rank as i64, inputs], vec![outputs, self.rank as i64]])
-        });
-        halves.collect()
-    }
-
-    /// As PEFT starts one: A is uniform and B is zero, so the adapter changes nothing yet.
-    fn initial(self, config: &ModelConfig, seed: u64, placement: Placement) -> Result<Tensors> {
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let start = |(name, shape): (String, Vec<i64>)| {
-            let bound = if name.contains("lora_A") { (shape[1] as f32).sqrt().recip() } else { 0.0 };
-            let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| bound * random.random_range(-1.0..1.0)).collect();
-            Ok((name, Tensor::f_from_slice(&values)?.f_view(&*shape)?.f_to(placement.device)?.f_detach()?))
-        };
-        self.shapes(config).into_iter().map(start).collect()
-    }
-
-    fn peft_config(self, base_model: &str) -> Value {
-        json!({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model,
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
-        })
     }
 }

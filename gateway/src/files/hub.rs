@@ -75,6 +75,21 @@ impl ModelFiles {
         let read = || anyhow::Ok(serde_json::from_str(&super::text::read(&path)?)?);
         read().with_context(|| format!("cannot read {}", path.display()))
     }
+
+    pub(crate) async fn configs(&self) -> Result<Vec<Value>> {
+        Ok(vec![self.json("generation_config.json").await?, self.json("config.json").await?])
+    }
+
+    /// The ids that the model's settings name as the end of a text.
+    pub async fn end_tokens(&self) -> Result<Vec<u32>> {
+        Ok(end_tokens(&self.configs().await?))
+    }
+}
+
+pub(crate) fn end_tokens(configs: &[Value]) -> Vec<u32> {
+    let listed = configs.iter().map(|config| &config["eos_token_id"]);
+    let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+    listed.filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
 }
 
 /// Downloads `datasets/OWNER/NAME[@REVISION]/FILE`, or finds it in the cache.

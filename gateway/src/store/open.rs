@@ -92,8 +92,9 @@ fn connect(path: &Path) -> Result<Connection> {
     let found = version(&connection)?;
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     if found < FORMAT_VERSION {
-        // Each page costs four system calls on its way through the log. Larger ones still would often be half empty.
-        connection.pragma_update(None, "page_size", 8192)?;
+        // Each page costs four system calls on its way through the log. A row of just over half a page wastes
+        // the rest, which larger pages make rarer for turns of the usual size.
+        connection.pragma_update(None, "page_size", 16_384)?;
         let transaction = connection.transaction()?;
         for migration in MIGRATIONS.iter().skip(found as usize) {
             transaction.execute_batch(migration)?;

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::{TrainConfig, interpolate};
 
 /// Keys whose values are text even where they look like numbers or YAML.
-const TEXT_KEYS: [&str; 10] = [
+const TEXT_KEYS: [&str; 12] = [
     "agent",
     "evaluator",
     "gateway",
@@ -22,6 +22,8 @@ const TEXT_KEYS: [&str; 10] = [
     "data.train",
     "data.val",
     "local.device",
+    "remote.base_url",
+    "remote.model",
 ];
 
 /// Values by dotted key. Lists and free-form maps are single values.

@@ -10,7 +10,7 @@ const TINY: f64 = 1e-30;
 
 impl TrainConfig {
     pub(crate) fn validate(&self) -> Result<()> {
-        let Self { model, data, sampling, training, algorithm, workflow, local, .. } = self;
+        let Self { model, data, sampling, training, algorithm, workflow, local, remote, .. } = self;
         let count = |value: usize| Some(value as f64);
         let ranges = [
             ("model.lora_rank", model.lora_rank.and_then(count), 1.0, 4096.0),
@@ -48,6 +48,7 @@ impl TrainConfig {
             ("workflow.timeout_reward", workflow.timeout_reward, -MOST, MOST),
             ("workflow.max_failed_fraction", Some(workflow.max_failed_fraction), 0.0, 1.0),
             ("local.micro_batch_tokens", local.micro_batch_tokens.and_then(count), 1.0, MOST),
+            ("remote.retry_s", Some(remote.retry_s), 0.0, MOST),
             ("local.kv_cache_gb", Some(local.kv_cache_gb), TINY, 4096.0),
             ("local.max_sequences", count(local.max_sequences), 1.0, 65536.0),
         ];

@@ -56,7 +56,7 @@ impl RunFolder {
             sync(&staged)?;
             fs::rename(&staged, &path)?;
             sync(&self.checkpoints())?;
-            keep.map_or(Ok(()), |keep| self.prune(keep))
+            self.prune(backend, keep.unwrap_or(usize::MAX)).await
         };
         save.await.with_context(|| format!("cannot save the checkpoint {}", path.display()))?;
         Ok(path)
@@ -71,9 +71,13 @@ impl RunFolder {
         Ok(staged)
     }
 
-    fn prune(&self, keep: usize) -> Result<()> {
+    async fn prune(&self, backend: &dyn Backend, keep: usize) -> Result<()> {
         for (_, old) in numbered(&self.checkpoints(), "step-", "")?.into_iter().rev().skip(keep) {
-            fs::rename(old, self.empty_staging_folder()?)?;
+            let staged = self.empty_staging_folder()?;
+            fs::rename(&old, &staged)?;
+            if let Err(error) = backend.discard(&staged).await {
+                tracing::warn!("the weights of {} are still on the server: {error:#}", old.display());
+            }
         }
         self.empty_staging_folder().map(drop)
     }

@@ -85,10 +85,9 @@ impl AgentTrainer {
                 // The smallest adapter, which changes nothing, unless a checkpoint brings its own.
                 config.model.lora_rank = Some(1);
                 let adapter = saved_model::resolve(&mut config)?;
-                provider.check(&config).await?;
                 self.progress.phase(Phase::Loading, 0, 0);
+                let sampler = provider.open_sampler(&config, adapter.as_deref()).await?;
                 let tokenizer = Arc::new(ChatTokenizer::load(&config.model.name).await?);
-                let sampler = provider.open(&config, adapter.as_deref()).await?.publish(0).await?;
                 Ok((settings, Some(host::policy(&self.config, tokenizer, sampler))))
             }
         }

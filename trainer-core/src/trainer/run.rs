@@ -42,6 +42,7 @@ impl Run {
             saved_step < self.position.step && !outcome.as_ref().is_err_and(|error| error.is::<HalfApplied>());
         let saved = if is_unsaved { self.save().await } else { Ok(()) };
         self.host.close(outcome.is_ok()).await;
+        self.backend.close().await;
         match outcome {
             Err(error) if is_interruption(&error) => self.summary.interrupted = true,
             outcome => outcome?,

@@ -1,0 +1,152 @@
+//! Serves the Tinker API from any host of adapters.
+
+mod checkpoints;
+mod losses;
+mod model;
+mod results;
+mod routes;
+mod sampling;
+mod sessions;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use reqwest::StatusCode;
+use rllm_gateway::internal::{KeyDigest, digest};
+use rllm_trainer_core::internal::AdapterHost;
+use serde_json::json;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use self::checkpoints::Checkpoints;
+use self::results::Results;
+use self::sampling::Sampling;
+use self::sessions::Sessions;
+
+/// Of training requests that wait for their turn.
+const MAX_QUEUED_BYTES: usize = 1 << 30;
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Where a server listens, and what it serves.
+#[allow(missing_docs)]
+pub struct ServerConfig {
+    pub host: String,
+    pub port: u16,
+    pub api_key: Option<String>,
+    /// A hub name or a folder.
+    pub model: String,
+    /// For checkpoints.
+    pub folder: PathBuf,
+}
+
+/// A server that has its port, and does not answer yet.
+pub struct TinkerServer {
+    config: ServerConfig,
+    listener: TcpListener,
+    checkpoints: Checkpoints,
+}
+
+struct State {
+    model: String,
+    key: Option<KeyDigest>,
+    host: Arc<dyn AdapterHost>,
+    sampling: Sampling,
+    sessions: Sessions,
+    results: Arc<Results>,
+    checkpoints: Checkpoints,
+    queued_bytes: Arc<Semaphore>,
+}
+
+impl TinkerServer {
+    /// Does all that can fail quickly.
+    pub async fn bind(config: ServerConfig) -> Result<Self> {
+        let ServerConfig { host, port, api_key, .. } = &config;
+        let cannot_listen = || format!("cannot listen on {host}:{port}");
+        let address = rllm_gateway::internal::resolve(host, *port).await.with_context(cannot_listen)?;
+        ensure!(
+            address.ip().is_loopback() || api_key.is_some(),
+            "{host} is not a loopback address, so anyone on the network could use this machine: set --api-key"
+        );
+        ensure!(
+            api_key.iter().all(|key| key.starts_with("tml-")),
+            "the key must start with `tml-`, or the SDK refuses it"
+        );
+        let listener = rllm_gateway::internal::listen(address).with_context(cannot_listen)?;
+        Ok(Self { checkpoints: Checkpoints::open(&config.folder, &config.model)?, config, listener })
+    }
+
+    /// Calls `ready` once it answers, and serves until `stop`.
+    pub async fn serve(
+        self,
+        host: Arc<dyn AdapterHost>,
+        stop: CancellationToken,
+        ready: impl FnOnce(SocketAddr),
+    ) -> Result<()> {
+        let state = Arc::new(State {
+            key: self.config.api_key.as_deref().map(digest),
+            sampling: Sampling::open(&self.config.model, &*host).await?,
+            model: self.config.model,
+            sessions: Sessions::default(),
+            results: Arc::default(),
+            checkpoints: self.checkpoints,
+            queued_bytes: Arc::new(Semaphore::new(MAX_QUEUED_BYTES)),
+            host,
+        });
+        ready(self.listener.local_addr()?);
+        let listener = self.listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        tokio::select! {
+            served = axum::serve(listener, routes::router(Arc::clone(&state))) => Ok(served?),
+            () = state.upkeep() => Ok(()),
+            () = stop.cancelled() => Ok(()),
+        }
+    }
+}
+
+impl State {
+    async fn upkeep(&self) {
+        loop {
+            self.sessions.expire();
+            self.results.expire();
+            self.checkpoints.expire();
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+        }
+    }
+
+    fn check_model(&self, name: &str) -> Result<()> {
+        ensure!(name == self.model, "this server has the model `{}`, and not `{name}`", self.model);
+        Ok(())
+    }
+}
+
+/// An HTTP error. The SDK retries 408, 409, 429 and 5xx, so nothing that is for good has one of those.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+struct Refusal(StatusCode, String);
+
+impl Refusal {
+    fn not_found(what: impl Into<String>) -> Self {
+        Self(StatusCode::NOT_FOUND, what.into())
+    }
+
+    fn busy(why: &str) -> Self {
+        Self(StatusCode::TOO_MANY_REQUESTS, why.into())
+    }
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self(StatusCode::BAD_REQUEST, format!("{error:#}")))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, axum::Json(json!({"detail": self.1}))).into_response()
+    }
+}

@@ -1,0 +1,220 @@
+"""`--backend remote` against our own server: plainly, through faults, and under verl's rules."""
+
+import base64
+import json
+import random
+import subprocess
+import threading
+import time
+
+import pytest
+from harness import TRAIN, Run, read_jsonl
+from httpx import Response
+from reference import largest_gap, load, relative_error, saved_weights
+from tinker_servers import TinkerServer, go_between
+from verl_mock import Verl
+
+
+@pytest.fixture
+def server(tiny_model, tmp_path):
+    return TinkerServer(tiny_model(), tmp_path / "served")
+
+
+@pytest.fixture
+def remote(run, server, tmp_path):
+    # Few tokens and a large epsilon, so that rounding is very unlikely to change what two runs sample.
+    run.flags, run.overrides = run.flags | {"max_steps": 3, "max_tokens": 4}, ("training.adam_eps=1e-4",)
+    return Run(tmp_path / "remote", *run.overrides, **run.flags, backend="remote", base_url=server.url)
+
+
+def on_server(run, step):
+    path = json.loads((run.checkpoint(step) / "remote.json").read_text())["path"]
+    return run.output.parent / "served" / path.removeprefix("tinker://")
+
+
+def assert_same_weights(remote, local, step=3):
+    assert relative_error(saved_weights(on_server(remote, step)), saved_weights(local.checkpoint(step))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["algorithm.loss=cispo", "algorithm.minibatches=2", "algorithm.tis_mode=token", "training.max_grad_norm=0.01"],
+        ["algorithm.kl_beta=0.5", "sampling.temperature=0.7", "model.lora_alpha=8", "training.weight_decay=0.1"],
+    ],
+)
+def test_the_same_settings_give_the_same_run_on_both_backends(run, remote, settings):
+    assert remote.train(*settings).series("reward/mean") == run.train(*settings).series("reward/mean")
+    for name in ["loss", "grad_norm", "kl"]:
+        assert remote.series(name) == pytest.approx(run.series(name), rel=1e-2, abs=1e-5)
+    assert_same_weights(remote, run)
+
+
+def test_it_learns_while_rollouts_overlap_with_updates(remote):
+    remote.train("algorithm.max_staleness=1", max_steps=24, batch_size=4, group_size=8, max_tokens=8)
+    rewards = remote.series("reward/mean")
+    assert rewards[0] < 0.35 and rewards[-1] > 0.6
+
+
+def test_a_run_resumes_with_its_optimizer_after_the_server_was_killed(run, remote, server):
+    remote.train("training.keep_checkpoints=1", max_steps=2, save_freq=1)
+    server.restart()
+    assert_same_weights(remote.train("--resume"), run.train())
+    assert list((remote.output.parent / "served").glob("*/weights/*")) == [on_server(remote, 3)]
+    assert "--backend remote" in remote.attempt("--resume", backend="local", base_url="null").stderr
+
+
+def test_a_remote_checkpoint_is_evaluated_and_exported(remote, tasks, tmp_path):
+    remote.train(val_dataset=tasks)
+    flags = {**remote.flags, "model": remote.output, "backend": None, "base_url": None, "group_size": None}
+    evaluation = Run(tmp_path / "eval", **flags).evaluate(val_dataset=tasks)
+    assert evaluation.series("val/reward_mean") == remote.series("val/reward_mean")
+    subprocess.run([TRAIN, "export", "--model", remote.output, "--output", tmp_path / "exported"], check=True)
+    assert not (tmp_path / "exported/adapter_config.json").exists()
+    assert largest_gap(load(None, tmp_path / "exported"), evaluation.traces().values()) < 1e-3
+
+
+def test_through_a_faulty_network_the_weights_are_those_of_a_clean_run(run, remote, server):
+    chance, faults = random.Random(0), []
+
+    def misbehave(request):
+        fault = chance.choice(["drop", "lose", "repeat", "delay", 408, 410, 429, 500, *[None] * 16])
+        if fault == 410 and not (request.route == "retrieve_future" and b":sample:" in request.body):
+            fault = None
+        faults.append(fault)
+        if isinstance(fault, int):
+            return Response(fault, json={"detail": "injected"})
+        if fault == "repeat":
+            threading.Timer(chance.random() / 4, request.forward).start()
+        time.sleep(0.2 if fault == "delay" else 0)
+        response = None if fault == "drop" else request.forward()
+        if request.route == "client/config" and response is not None:
+            # So that a batch is several requests, which can overtake each other.
+            response = Response(200, json=response.json() | {"fwdbwd_max_chunk_len": 3, "proto_compress_fwdbwd": True})
+        return None if fault == "lose" else response
+
+    with go_between(server.url, misbehave) as url:
+        remote.train(base_url=url, max_steps=6)
+        time.sleep(0.3)
+    assert len(set(faults)) == 9 and remote.series("episodes/retries") == [0] * 6
+    assert_same_weights(remote, run.train(max_steps=6), step=6)
+
+
+def test_a_lost_update_stops_the_run_which_resumes_to_the_same_weights(run, remote, server):
+    steps = []
+
+    def lose_the_second_step(request):
+        response = request.forward()
+        if request.route == "optim_step":
+            steps.append(response.json()["request_id"])
+        is_lost = request.route == "retrieve_future" and request.json()["request_id"] in steps[1:]
+        return Response(410) if is_lost else response
+
+    with go_between(server.url, lose_the_second_step) as url:
+        result = remote.attempt(base_url=url, save_freq=1)
+    assert result.returncode == 1 and "optim_step failed; --resume" in result.stderr and "lost" in result.stderr
+    assert_same_weights(remote.train("--resume"), run.train())
+
+
+def test_an_optimizer_step_is_sent_before_the_gradient_has_come_back(remote, server):
+    stepped = threading.Event()
+
+    def hold_the_gradient(request):
+        if request.route == "forward_backward" and not stepped.wait(10):
+            return Response(400)
+        response = request.forward()
+        if request.route == "optim_step":
+            stepped.set()
+        return response
+
+    with go_between(server.url, hold_the_gradient) as url:
+        assert remote.train(base_url=url, max_steps=1).series("optimizer/steps") == [1]
+
+
+def test_the_key_is_exchanged_for_a_token_which_is_renewed_when_it_is_refused(remote, server):
+    tokens, uses = [], []
+
+    def want_tokens(request):
+        credential = request.headers["x-api-key"]
+        if request.route == "client/config":
+            return Response(200, json={"pjwt_auth_enabled": True})
+        if request.route == "auth/token" and credential == "tml-key":
+            claims = base64.urlsafe_b64encode(json.dumps({"iat": len(tokens), "exp": 3600}).encode()).decode()
+            tokens.append(f"eyJ.{claims.rstrip('=')}.signature")
+            return Response(200, json={"jwt": tokens[-1]})
+        uses.append(request.route)
+        is_revoked = credential in tokens[:2] and "optim_step" in uses
+        if credential not in tokens or is_revoked:
+            return Response(401, headers={"www-authenticate": 'Bearer error="invalid_token"'})
+        return request.forward()
+
+    with go_between(server.url, want_tokens) as url:
+        remote.train(base_url=None, env={"TINKER_API_KEY": "tml-key", "TINKER_BASE_URL": url})
+    assert len(tokens) == 3 and "tml-key" not in (remote.output / "config.yaml").read_text()
+
+
+def test_mistakes_fail_at_once(remote, tiny_model, tmp_path):
+    def refusal(*overrides, **flags):
+        result = remote.attempt(*overrides, **flags)
+        assert result.returncode == 1 and result.stderr.count("\n") == 1 and not remote.output.exists()
+        return result.stderr
+
+    keyed = TinkerServer(tiny_model(), tmp_path / "keyed", "--api-key", "tml-right")
+    assert "TINKER_API_KEY" in refusal(base_url=keyed.url, env={"TINKER_API_KEY": "tml-wrong"})
+    assert "TINKER_API_KEY" in refusal(base_url=None, env={"TINKER_API_KEY": "", "TINKER_BASE_URL": ""})
+    assert "`remote.model`" in refusal("remote.model=other")
+    assert "--lora-rank" in refusal(lora_rank="null")
+    assert "--lora-rank null" in refusal("remote.server=verl")
+    assert "max_grad_norm" in refusal("remote.server=skyrl")
+    assert "--backend remote" in refusal(backend=None)
+    assert "--backend local" in refusal("local.kv_cache_gb=1")
+    with go_between(remote.flags["base_url"], Verl()) as url:
+        assert "temperature" in refusal(base_url=url, temperature=0.7)
+        assert "alpha" in refusal("model.lora_alpha=8", base_url=url)
+
+
+ON_VERL = ["remote.server=verl", "model.lora_rank=null"]
+
+
+def test_under_verls_rules_a_run_trains_resumes_and_is_not_capped(remote, server, tmp_path):
+    settings = ["algorithm.loss=importance_sampling", "algorithm.minibatches=2", "algorithm.kl_beta=0.1"]
+    verl = Verl()
+
+    def without_extensions(request):
+        return Response(200, json={}) if request.route == "client/config" else request.forward()
+
+    with go_between(server.url, without_extensions) as url:
+        plain = Run(tmp_path / "plain", *remote.overrides, **remote.flags).train(*settings, base_url=url, lr=0.05)
+    with go_between(server.url, verl) as url:
+        remote.train(*ON_VERL, *settings, base_url=url, max_steps=2, lr=0.05)
+        remote.train("--resume", *ON_VERL, base_url=url, lr=0.05)
+        export = subprocess.run(
+            [TRAIN, "export", "--model", remote.output, "--output", tmp_path / "x"], capture_output=True
+        )
+    assert verl.count("optim_step") == 6 and b"no download" in export.stderr
+    assert relative_error(saved_weights(on_server(remote, 3)), saved_weights(on_server(plain, 3))) < 1e-3
+
+
+def test_on_verl_no_old_snapshot_is_sampled_while_rollouts_overlap(remote, server):
+    verl = Verl()
+    with go_between(server.url, verl) as url:
+        remote.train(*ON_VERL, "algorithm.max_staleness=2", "algorithm.tis_mode=token", base_url=url, max_steps=8)
+    assert remote.series("episodes/retries") == [0] * 8 and verl.count("forward") > 0
+    routes = [route for route, _ in verl.requests if route in ["asample", "optim_step", "save_weights_for_sampler"]]
+    assert "optim_step asample" not in " ".join(routes)
+
+
+@pytest.mark.parametrize("lost", ["forward_backward", "optim_step"])
+def test_on_verl_an_update_whose_answer_is_lost_is_never_sent_again(remote, server, lost):
+    verl = Verl()
+
+    def lose_the_second_answer(request):
+        response = verl(request)
+        return None if request.route == lost and verl.count(lost) == 2 else response
+
+    with go_between(server.url, lose_the_second_answer) as url:
+        result = remote.attempt(*ON_VERL, base_url=url, save_freq=1)
+        assert result.returncode == 1 and "may have received" in result.stderr and verl.count(lost) == 2
+        remote.train("--resume", *ON_VERL, base_url=url)
+    assert [line["step"] for line in read_jsonl(remote.output / "metrics.jsonl")] == [1, 2, 3]

@@ -1,0 +1,66 @@
+//! Many adapters on one base model, as a server for other people's training loops needs them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use rllm_gateway::Sampler;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::{Backend, Batch, Logprobs};
+use crate::config::TrainConfig;
+
+/// The shape of a LoRA adapter.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Lora {
+    pub rank: usize,
+    pub alpha: f64,
+    pub attention: bool,
+    pub mlp: bool,
+    pub unembedding: bool,
+}
+
+impl Lora {
+    /// The run's adapter, unless it trains all weights.
+    pub fn of_run(config: &TrainConfig) -> Option<Self> {
+        let (rank, alpha) = (config.model.lora_rank?, config.model.lora_alpha);
+        Some(Self { rank, alpha, attention: true, mlp: true, unembedding: false })
+    }
+}
+
+/// What an adapter starts from.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Start<'a> {
+    Seed(u64),
+    Saved { folder: &'a Path, with_optimizer: bool },
+}
+
+/// A base model that is loaded once.
+#[async_trait]
+pub trait AdapterHost: Send + Sync {
+    /// An adapter to train.
+    async fn train(&self, lora: Lora, start: Start<'_>) -> Result<Box<dyn Adapter>>;
+
+    /// A saved adapter, or with `None` the base model, to sample from.
+    async fn load(&self, saved: Option<(Lora, &Path)>) -> Result<Arc<dyn Snapshot>>;
+}
+
+/// An adapter that is being trained.
+#[async_trait]
+pub trait Adapter: Backend {
+    /// A copy of its current weights.
+    async fn snapshot(&self) -> Result<Arc<dyn Snapshot>>;
+}
+
+/// Weights that never change.
+#[async_trait]
+pub trait Snapshot: Sampler {
+    /// Scores the batch's targets.
+    async fn score(&self, batch: Arc<Batch>) -> Result<Logprobs>;
+
+    /// Writes a PEFT adapter into `folder`, which exists.
+    async fn write(&self, folder: &Path) -> Result<()>;
+}
