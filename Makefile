@@ -15,6 +15,7 @@ LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-
 SKYRL := $(CACHE)/skyrl/.0.4.0
 COOKBOOK := $(VENV)/.tinker-cookbook-0.6.1
 SMOLLM2_SETTINGS := config.json generation_config.json tokenizer.json tokenizer_config.json
+CHROMIUM := $(or $(shell command -v chromium || command -v google-chrome),/usr/bin/chromium)
 VLLM_ROUTER := $(CACHE)/router/bin/vllm-router
 
 ifndef LIBTORCH
@@ -27,14 +28,17 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := RLLM_BIN="$(abspath $(BIN))" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: demo build test lint check-without-libtorch interop bench bench-gateway bench-remote bench-staleness
+.PHONY: demo build wheel test lint check-without-libtorch interop test-install bench bench-gateway bench-remote bench-staleness
 
 demo: build
-	$(BIN)/rllm-train --config configs/quickstart.yaml
+	$(BIN)/rllm-train demo
 
 # With the examples, cargo picks the same features as for the tests, so nothing is compiled twice.
 build: $(LIBTORCH_SOURCE)
 	$(CARGO) build $(LOCAL) --bins --examples
+
+wheel: $(TEST_TOOLS)
+	LIBTORCH="$(LIBTORCH)" "$(VENV)/bin/pip" wheel --no-build-isolation --no-deps --wheel-dir dist .
 
 test: $(TEST_TOOLS) $(NODE_PACKAGES)
 	$(CARGO) build $(LOCAL) --all-targets
@@ -53,10 +57,14 @@ check-without-libtorch:
 	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run. Those that might call home get only loopback.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(COOKBOOK)
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(COOKBOOK) $(CHROMIUM)
 	$(PYTEST) tests/interop/test_llama_cpp.py
 	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py'
+
+# Installs the last commit outside the checkout, in each way that the README gives.
+test-install: wheel
+	LIBTORCH="$(LIBTORCH)" $(PYTEST) tests/install
 
 bench-gateway: build $(TEST_TOOLS) $(VLLM_ROUTER)
 	$(PYTHON) benches/gateway_cost.py $(BIN)/rllm-gateway "$(VLLM_ROUTER)"
@@ -73,7 +81,7 @@ bench-staleness: build $(TEST_TOOLS)
 
 $(TORCH):
 	$(PYTHON) -m venv "$(VENV)"
-	"$(VENV)/bin/pip" install torch==$(TORCH_VERSION)
+	"$(VENV)/bin/pip" install torch==$(TORCH_VERSION) 'nvidia-cuda-crt==13.0.*; sys_platform == "linux"'
 	touch "$@"
 
 $(TEST_TOOLS): $(TORCH)
@@ -82,6 +90,9 @@ $(TEST_TOOLS): $(TORCH)
 
 $(CACHE)/llama.cpp/bin/llama-server:
 	micromamba create --yes --prefix "$(CACHE)/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+/usr/bin/chromium:
+	apt-get update && apt-get install --yes chromium
 
 $(SKYRL):
 	micromamba create --yes --prefix "$(@D)/python" --channel conda-forge python=3.12 'pytorch=*=cpu*' uv

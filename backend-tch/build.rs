@@ -1,7 +1,25 @@
-//! Links this crate's own tests to libtorch.
+//! Compiles the CUDA shim where its headers can be found, and links this crate's own tests to libtorch.
 
 mod link;
 
+use std::path::{Path, PathBuf};
+
 fn main() {
     link::libtorch();
+    println!("cargo::rerun-if-changed=native/shim.cpp");
+    println!("cargo::rerun-if-env-changed=CUDA_HOME");
+    println!("cargo::rustc-check-cfg=cfg(cuda_shim)");
+    let Some(root) = std::env::var_os("LIBTORCH").map(PathBuf::from) else { return };
+    if let Some(cuda) = cuda_headers(&root).filter(|_| root.join("lib/libtorch_cuda.so").exists()) {
+        let mut build = cc::Build::new();
+        build.cpp(true).std("c++20").warnings(false).include(root.join("include")).include(cuda);
+        build.file("native/shim.cpp").compile("rllm_shim");
+        println!("cargo::rustc-cfg=cuda_shim");
+    }
+}
+
+/// PyPI's torch has them beside it, once the wheel `nvidia-cuda-crt` is there too.
+fn cuda_headers(libtorch: &Path) -> Option<PathBuf> {
+    let roots = [Some(libtorch.join("../nvidia/cu13")), std::env::var_os("CUDA_HOME").map(PathBuf::from)];
+    roots.into_iter().flatten().map(|root| root.join("include")).find(|it| it.join("crt/host_config.h").exists())
 }

@@ -1,4 +1,4 @@
-"""Episodes trained a minute with `algorithm.max_staleness` 0 and 2, on a tiny model whose agent waits for a slow tool."""
+"""Episodes trained a minute with `algorithm.max_staleness` 0 and 2, where the agent waits for a slow tool."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-# Teaches a 135M model to answer sums directly. Run it from the repository's root, or with `make demo`.
+# Teaches a 135M model to answer sums directly. `rllm-train demo` runs it.
 # The 400 sums of two numbers from 1 to 20 are split into 300 for training and 100 held out.
 project: quickstart
 agent: chat

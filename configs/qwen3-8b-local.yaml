@@ -12,5 +12,3 @@ training:
   lr: 2e-5
 local:
   device: cuda
-  kv_cache_gb: 20
-  micro_batch_tokens: 2048

@@ -132,6 +132,12 @@ paths:
                 task: {}
                 artifacts: *map
       responses: *object
+  /ui:
+    get:
+      tags: [management]
+      summary: The viewer's page. It needs no key itself, and asks for the admin key to read with
+      responses:
+        "200": {description: The page, content: {text/html: {}}}
   /episodes:
     get:
       tags: [management]

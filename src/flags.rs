@@ -21,6 +21,24 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Teach SmolLM2-135M to add, from files that are written into runs/quickstart; it takes a run's flags
+    Demo(Box<Settings>),
+    /// With a run's own arguments: roll out a few groups, change nothing, and say whether training could learn
+    Check(Box<Settings>),
+    /// Show a run's curves, episodes and tokens in the browser
+    View {
+        /// The run's folder
+        run: PathBuf,
+        /// The address to listen on; beyond loopback it needs a key
+        #[arg(long, default_value = "127.0.0.1")]
+        host: String,
+        /// 0 picks a free port
+        #[arg(long, default_value_t = 9091)]
+        port: u16,
+        /// The key that the page asks for
+        #[arg(long, env = "RLLM_GATEWAY_ADMIN_KEY", hide_env_values = true, value_name = "KEY")]
+        admin_key: Option<String>,
+    },
     /// Score the agent on --val-dataset with a model, a checkpoint or a URL; --group-size is the samples a task
     Eval(Box<Settings>),
     /// Write a checkpoint as a Hugging Face model, with its adapter merged in
@@ -34,6 +52,11 @@ pub(crate) enum Command {
     },
     /// Serve the Tinker API from this machine
     Serve(Serve),
+    /// Time training steps on random weights of a known shape
+    #[cfg(feature = "local")]
+    Bench(crate::bench::Bench),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Declares flags that each set one key. Their values are checked where the settings are.
@@ -85,7 +108,7 @@ settings! {
     experiment "NAME" => "experiment": "Names this run",
     output "DIR" => "output": "The run's folder",
     gateway "URL" => "gateway": "A standalone gateway; without --agent, train on the sessions that get scored there",
-    base_url "URL" => "remote.base_url": "The Tinker server; under eval, any OpenAI-compatible endpoint, with OPENAI_API_KEY",
+    base_url "URL" => "remote.base_url": "The Tinker server; under eval and check, any OpenAI-compatible endpoint, with OPENAI_API_KEY",
     device "DEVICE" => "local.device": "auto, cpu, cuda or cuda:N",
 }
 
@@ -99,8 +122,7 @@ impl Settings {
     }
 
     /// A config file may be a training run's, but a flag that only training uses is a mistake.
-    /// Also returns the endpoint, which is what --base-url means unless the backend is remote.
-    pub fn resolve_for_eval(mut self) -> Result<(TrainConfig, Option<String>)> {
+    pub fn resolve_for_eval(mut self) -> Result<TrainConfig> {
         let is_for_training =
             |key: &str| key.starts_with("training.") || key.contains(".train") || key == "model.lora_rank";
         if let Some((key, _)) = self.flags().find(|(key, _)| is_for_training(key)) {
@@ -109,9 +131,19 @@ impl Settings {
         let renamed = [("val_samples", self.group_size.take()), ("val_temperature", self.temperature.take())];
         self.overrides
             .splice(..0, renamed.into_iter().filter_map(|(key, value)| Some(format!("sampling.{key}={}", value?))));
-        let is_remote = self.over(TrainConfig::builder())?.backend == BackendKind::Remote;
-        let endpoint = self.base_url.take_if(|_| !is_remote);
-        Ok((self.over(TrainConfig::builder())?, endpoint))
+        self.over(TrainConfig::builder())
+    }
+
+    /// Takes --base-url out, if it means an OpenAI-compatible endpoint and not a Tinker server.
+    pub fn take_endpoint(&mut self) -> Result<Option<String>> {
+        let is_remote = self.resolve()?.backend == BackendKind::Remote;
+        Ok(self.base_url.take_if(|_| !is_remote))
+    }
+
+    /// Puts a file under the others.
+    pub fn based_on(mut self, file: PathBuf) -> Self {
+        self.config.insert(0, file);
+        self
     }
 
     fn over(&self, base: ConfigBuilder) -> Result<TrainConfig> {

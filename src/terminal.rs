@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use rllm_trainer_core::config::BackendKind;
-use rllm_trainer_core::{Episode, Metrics, Phase, Progress, Summary, TrainConfig, Validation};
+use rllm_trainer_core::{Episode, Metrics, Phase, Progress, Report, Severity, Summary, TrainConfig, Validation};
 use tracing_subscriber::EnvFilter;
 
 /// A failed call is reported with its rollout, so the gateway need not report it too.
@@ -36,6 +36,21 @@ impl Terminal {
     /// A closed pipe must not end a run.
     pub fn print(&self, line: &str) {
         let _ = self.bar.suspend(|| writeln!(std::io::stdout(), "{line}"));
+    }
+
+    pub fn summarize_check(&self, report: &Report) {
+        self.finish();
+        for finding in &report.findings {
+            let mark = match finding.severity {
+                Severity::Fine => "ok",
+                Severity::Warning => "warn",
+                _ => "FAIL",
+            };
+            let text = printable(&finding.text).replace('\n', &format!("\n{:17}", ""));
+            self.print(&format!("{mark:5} {:10} {text}", finding.topic));
+            finding.fix.iter().for_each(|fix| self.print(&format!("{:17}fix: {fix}", "")));
+        }
+        self.print(if report.can_learn() { "\nTraining can learn." } else { "\nTraining could not learn." });
     }
 
     pub fn summarize_evaluation(&self, summary: &Summary) {
@@ -74,6 +89,7 @@ impl Terminal {
         if let Some(checkpoint) = &summary.checkpoint {
             let place = if config.backend == BackendKind::Remote { "on the server, and named in" } else { "in" };
             self.print(&format!("\nThe {weights} is {place} {}", checkpoint.display()));
+            self.print(&format!("To look at the run: rllm-train view {}", summary.output.display()));
         }
         if summary.interrupted && summary.step > 0 {
             let output = summary.output.display();

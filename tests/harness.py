@@ -81,7 +81,7 @@ class Run:
     def command(self, *overrides, **flags):
         given = {"output": self.output, "device": "cpu", **self.flags, **flags}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
-        subcommand = [word for word in overrides if word == "eval"]
+        subcommand = [word for word in overrides if word in ("eval", "check")]
         return [TRAIN, *subcommand, *words, *self.overrides, *overrides[len(subcommand) :]]
 
     def attempt(self, *overrides, env=None, **flags):

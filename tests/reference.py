@@ -6,16 +6,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 
-def load(model, checkpoint=None):
+def load(model, checkpoint=None, dtype=torch.float32):
     if checkpoint and not (checkpoint / "adapter_config.json").exists():
         return AutoModelForCausalLM.from_pretrained(checkpoint)
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     return PeftModel.from_pretrained(base, checkpoint, is_trainable=True) if checkpoint else base
 
 
 def logprobs(model, trace, temperature=1.0):
     prompt, reply = trace["prompt_token_ids"], trace["completion_token_ids"]
-    logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
+    logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0].float()
     return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]
 
 

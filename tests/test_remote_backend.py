@@ -79,9 +79,10 @@ def test_through_a_faulty_network_the_weights_are_those_of_a_clean_run(run, remo
     chance, faults = random.Random(0), []
 
     def misbehave(request):
-        fault = chance.choice(["drop", "lose", "repeat", "delay", 408, 410, 429, 500, *[None] * 16])
-        if fault == 410 and not (request.route == "retrieve_future" and b":sample:" in request.body):
-            fault = None
+        fault = chance.choice(["drop", "lose", "repeat", "delay", 408, 429, 500, *[None] * 16])
+        # A lost sample is asked for again. A lost update ends the run, and has a test of its own.
+        if request.route == "retrieve_future" and b":sample:" in request.body and chance.random() < 0.15:
+            fault = 410
         faults.append(fault)
         if isinstance(fault, int):
             return Response(fault, json={"detail": "injected"})
@@ -177,23 +178,30 @@ def test_mistakes_fail_at_once(remote, tiny_model, tmp_path):
 ON_VERL = ["remote.server=verl", "model.lora_rank=null"]
 
 
-def test_under_verls_rules_a_run_trains_resumes_and_is_not_capped(remote, server, tmp_path):
-    settings = ["algorithm.loss=importance_sampling", "algorithm.minibatches=2", "algorithm.kl_beta=0.1"]
+def test_under_verls_rules_a_run_trains_and_resumes_with_a_kl_penalty(remote, server, tmp_path):
     verl = Verl()
+    with go_between(server.url, verl) as url:
+        remote.train(*ON_VERL, "algorithm.kl_beta=0.1", base_url=url, max_steps=2)
+        remote.train("--resume", *ON_VERL, base_url=url)
+        command = [TRAIN, "export", "--model", remote.output, "--output", tmp_path / "exported"]
+        assert b"no download" in subprocess.run(command, capture_output=True).stderr
+    assert [abs(kl) > 1e-4 for kl in remote.series("kl")] == [False, True, True]
+    assert (verl.count("optim_step"), verl.count("load_weights")) == (3, 1)
 
+
+def test_verls_cap_on_importance_ratios_is_undone(remote, server, tmp_path):
     def without_extensions(request):
         return Response(200, json={}) if request.route == "client/config" else request.forward()
 
-    with go_between(server.url, without_extensions) as url:
-        plain = Run(tmp_path / "plain", *remote.overrides, **remote.flags).train(*settings, base_url=url, lr=0.05)
-    with go_between(server.url, verl) as url:
-        remote.train(*ON_VERL, *settings, base_url=url, max_steps=2, lr=0.05)
-        remote.train("--resume", *ON_VERL, base_url=url, lr=0.05)
-        export = subprocess.run(
-            [TRAIN, "export", "--model", remote.output, "--output", tmp_path / "x"], capture_output=True
-        )
-    assert verl.count("optim_step") == 6 and b"no download" in export.stderr
-    assert relative_error(saved_weights(on_server(remote, 3)), saved_weights(on_server(plain, 3))) < 1e-3
+    def weights(name, answer, *settings):
+        run = Run(tmp_path / name, *remote.overrides, "algorithm.minibatches=2", *settings, **remote.flags)
+        with go_between(server.url, answer) as url:
+            return saved_weights(on_server(run.train(base_url=url, lr=0.05, max_steps=1), 1))
+
+    uncapped = weights("uncapped", without_extensions, "algorithm.loss=importance_sampling")
+    capped = weights("capped", without_extensions, "algorithm.loss=cispo", "algorithm.eps_clip=1")
+    on_verl = weights("verl", Verl(), *ON_VERL, "algorithm.loss=importance_sampling")
+    assert relative_error(on_verl, uncapped) < 1e-3 < relative_error(capped, uncapped)
 
 
 def test_on_verl_no_old_snapshot_is_sampled_while_rollouts_overlap(remote, server):

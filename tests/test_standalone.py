@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import itertools
+import shutil
 import signal
 import subprocess
 import threading
@@ -13,9 +14,11 @@ import anthropic
 import httpx
 import openai
 import pytest
-from harness import EXAMPLES, Run, read_jsonl, wait_until
+from harness import EXAMPLES, ROOT, Run, read_jsonl, started, wait_until
 from programs.letters import letters
 from reference import relative_error, saved_weights
+from safetensors.torch import load_file
+from tinker_servers import TinkerServer
 
 QUESTION = [{"role": "user", "content": "Say something."}]
 
@@ -238,6 +241,20 @@ def test_an_unfilled_group_is_part_of_the_checkpoint(pulling, gateway):
     assert reasons(pulling) == {"gone": "deleted"}
 
 
+def test_a_version_1_run_on_a_version_1_server_resumes_with_its_waiting_sessions(start_gateway, tiny_model, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/fixtures/remote-v1.tar.xz", tmp_path)
+    (tmp_path / "model").symlink_to(tiny_model())
+    gateway, server = start_gateway("--db-path", tmp_path / "traces.db"), TinkerServer("model", "served", cwd=tmp_path)
+    run = Run(tmp_path / "run", gateway=gateway.url, base_url=server.url, max_steps=2)
+    started.append(subprocess.Popen(run.command("--resume"), cwd=tmp_path))
+    wait_for_policy(gateway)
+    play(gateway, "new", task="b", reward=1)
+    assert started[-1].wait(30) == 0
+    assert [episode["id"] for episode in run.episodes(2)] == ["waiting", "new"] and run.series("step") == [1, 2]
+    steps = [load_file(path)["step"].item() for path in tmp_path.glob("served/*/weights/*/optimizer.safetensors")]
+    assert sorted(steps) == [1, 2]
+
+
 def test_a_reply_goes_on_where_it_was_when_the_trainer_comes_back(pulling, gateway):
     settings = {"max_tokens": 1500, "batch_size": 1, "group_size": 2, "temperature": 0.05}
     trainer = pulling.start(**settings)
@@ -281,21 +298,21 @@ def test_a_gateway_that_is_told_to_stop_finishes_the_policys_replies(pulling, ga
 
 
 def test_a_rollout_that_lost_its_gateway_is_run_again(run, gateway, script, tmp_path):
-    started, release = tmp_path / "started", tmp_path / "release"
+    marks, release = tmp_path / "marks", tmp_path / "release"
     agent = script(f"""
-        open("{started}", "a").write("x")
+        open("{marks}", "a").write("x")
         while not os.path.exists("{release}"):
             time.sleep(0.01)
         try:
             chat("Hello")
         except OSError:
-            open("{started}", "a").write("y")
+            open("{marks}", "a").write("y")
     """)
     trainer = run.start(gateway=gateway.url, agent=agent, batch_size=1)
-    wait_until(lambda: started.exists() and started.read_text() == "xxxx")
+    wait_until(lambda: marks.exists() and marks.read_text() == "xxxx")
     gateway.kill()
     release.touch()
-    wait_until(lambda: started.read_text().count("y") == 4)
+    wait_until(lambda: marks.read_text().count("y") == 4)
     gateway.start(gateway.port)
     assert trainer.wait(30) == 0
     assert [run.metrics[0][f"episodes/{name}"] for name in ["retries", "without_calls", "failed"]] == [4, 0, 0]

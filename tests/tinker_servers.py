@@ -12,13 +12,16 @@ from services import listen
 
 
 class TinkerServer:
-    def __init__(self, model, folder, *flags):
+    def __init__(self, model, folder, *flags, cwd=None):
+        self.cwd = cwd
         self.command = [TRAIN, "serve", "--model", model, "--output", folder, "--device", "cpu", *flags]
         self.start()
 
     def start(self, port=0):
         environment = {name: value for name, value in os.environ.items() if name != "TINKER_API_KEY"}
-        self.process = subprocess.Popen([*self.command, f"--port={port}"], stdout=subprocess.PIPE, env=environment)
+        self.process = subprocess.Popen(
+            [*self.command, f"--port={port}"], stdout=subprocess.PIPE, env=environment, cwd=self.cwd
+        )
         started.append(self.process)
         self.url = self.process.stdout.readline().split()[-1].decode()
 

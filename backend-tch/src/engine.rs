@@ -3,18 +3,23 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rllm_gateway::SampleRequest;
-use rllm_trainer_core::config::LocalConfig;
 use rllm_trainer_core::internal::Lora;
-use rllm_trainer_core::{Adam, Batch, Logprobs, Loss};
+use rllm_trainer_core::{Adam, Batch, Logprobs, Loss, TrainConfig};
+use tch::Device;
 
+use crate::kernels::Kernels;
+use crate::memory::Footprint;
+use crate::native::cuda;
 use crate::placement::Placement;
 use crate::sampling::{Order, Receiver, SamplingEngine};
 use crate::threads::Threads;
+use crate::training::Scorer;
 use crate::training::optimizer::{self, AdamW};
 use crate::training::parameters::{Base, ModelSource, Parameters};
 use crate::{native, training};
@@ -22,6 +27,11 @@ use crate::{native, training};
 /// Calls come in bursts. After a first one, we wait for a pause this long, so that they start in the same step.
 const BURST_PAUSE: Duration = Duration::from_millis(3);
 const LONGEST_BURST: Duration = Duration::from_millis(60);
+
+/// By all samplers of this process, for the benchmark.
+pub static TOKENS_COMPUTED: AtomicUsize = AtomicUsize::new(0);
+/// Likewise. It stays 0 where it is not known.
+pub static PEAK_GPU_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Names a set of weights in the engine.
 pub(crate) type WeightsId = u64;
@@ -53,13 +63,23 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn open(source: ModelSource, config: &LocalConfig) -> Result<Self> {
+    pub fn open(source: ModelSource, config: &TrainConfig) -> Result<Self> {
         native::keep_freed_memory();
-        let placement = Placement::choose(config)?;
-        let token_budget = config.micro_batch_tokens.unwrap_or(if placement.device.is_cuda() { 4096 } else { 256 });
+        let (local, placement) = (&config.local, Placement::choose(&config.local)?);
+        if let (Device::Cuda(index), true) = (placement.device, cuda::IS_BUILT) {
+            cuda::use_device(index, placement.fast.graphs)?;
+        }
+        Kernels::of(placement).map_or(Ok(()), |_| Kernels::check(&source.config))?;
+        let token_budget = local.micro_batch_tokens.unwrap_or(if placement.device.is_cuda() { 4096 } else { 256 });
+        let base = Base::new(source, placement);
+        let slots = footprint(&base).cache_slots(
+            local.kv_cache_gb,
+            available_memory(placement),
+            config.model.lora_rank.is_none(),
+        );
         Ok(Self {
-            sampling: SamplingEngine::new(&source, placement, config, token_budget)?,
-            base: Base::new(source, placement),
+            sampling: SamplingEngine::new(&base.source, slots, local, token_budget)?,
+            base,
             weights: HashMap::from([(BASE, Rc::default())]),
             optimizers: HashMap::new(),
             token_budget,
@@ -135,12 +155,41 @@ impl Engine {
     pub fn score(&mut self, id: WeightsId, batch: &Batch, loss: Option<Loss>) -> Result<Logprobs> {
         training::check(&self.base.source.config, batch)?;
         let weights = self.get(id)?;
-        let scored = training::run(&self.base.decoder(&weights)?, batch, loss, self.token_budget, &mut self.threads);
+        let scored = self.score_packs(&weights, batch, loss);
         if scored.is_err() && loss.is_some() {
             // Half a batch's gradient must not reach a later step.
             optimizer::clear_gradients(&weights.tensors)?;
         }
         scored.map_err(|error| explain(error, "`local.micro_batch_tokens` or `local.kv_cache_gb`"))
+    }
+
+    fn score_packs(&mut self, weights: &Parameters, batch: &Batch, loss: Option<Loss>) -> Result<Logprobs> {
+        let decoder = self.base.decoder(weights)?;
+        let mut logprobs: Logprobs = batch.rows.iter().map(|row| vec![0.0; row.targets.len()]).collect();
+        for pack in training::split(&batch.rows, self.token_budget) {
+            self.threads.adapt();
+            let (tokens, longest) = (pack.tokens.len(), pack.positions.iter().max().map_or(0, |last| last + 2));
+            let recompute = self.make_room(tokens, loss.is_some());
+            let mut scorer = Scorer { decoder: &decoder, batch, pack: &pack, logprobs: &mut logprobs };
+            let scored = match loss {
+                Some(loss) => scorer.forward_backward(loss, recompute),
+                None => scorer.forward(),
+            };
+            scored.with_context(|| format!("in a micro-batch of {tokens} tokens, whose longest row has {longest}"))?;
+        }
+        Ok(logprobs)
+    }
+
+    /// Takes the sampler's memory if a pass over `tokens` needs it. Returns whether it must recompute its layers too.
+    fn make_room(&mut self, tokens: usize, has_backward: bool) -> bool {
+        let placement = self.base.placement;
+        let needed = footprint(&self.base).training_bytes(tokens, training::logits_per_chunk(placement), !has_backward);
+        let is_short = || available_memory(placement).map(|available| needed > available);
+        // On a CPU, an idle sampler is about to get new weights, and has nothing worth keeping.
+        if is_short().unwrap_or(has_backward && self.sampling.is_idle() && !placement.device.is_cuda()) {
+            self.sampling.yield_memory();
+        }
+        is_short().unwrap_or(2 * tokens > 3 * self.token_budget)
     }
 
     pub fn optim_step(&mut self, id: WeightsId, adam: Adam) -> Result<f64> {
@@ -152,6 +201,17 @@ impl Engine {
         self.base.save(&*self.get(id)?, folder)?;
         self.optimizers.get(&id).map_or(Ok(()), |optimizer| optimizer.save(folder))
     }
+}
+
+fn footprint(base: &Base) -> Footprint<'_> {
+    Footprint { model: &base.source.config, element_bytes: base.placement.kind.elt_size_in_bytes() }
+}
+
+/// `None` on a CPU, and in a build that cannot ask the GPU.
+fn available_memory(placement: Placement) -> Option<usize> {
+    let (available, peak) = placement.device.is_cuda().then(cuda::memory)?.ok()?;
+    PEAK_GPU_BYTES.fetch_max(peak, Ordering::Relaxed);
+    Some(available)
 }
 
 /// Cuts libtorch's C++ backtrace off an error, and names the `settings` to lower if memory ran out.

@@ -4,17 +4,26 @@
 
 mod engine;
 mod handle;
+mod kernels;
 mod link;
+mod memory;
 mod model;
 mod native;
 mod placement;
 mod provider;
+mod random_model;
 mod sampling;
 #[cfg(test)]
 mod tests;
 mod threads;
 mod training;
 
-#[doc(hidden)]
-pub use native::exit_at_once;
 pub use provider::LocalProvider;
+
+/// For the command. Internal: any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::engine::{PEAK_GPU_BYTES, TOKENS_COMPUTED};
+    pub use crate::native::exit_at_once;
+    pub use crate::random_model::write_random_model;
+}

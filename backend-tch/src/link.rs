@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow};
-use rllm_trainer_core::config::LocalConfig;
+use rllm_trainer_core::TrainConfig;
 use tokio::sync::oneshot;
 
 use crate::engine::{BASE, Command, Engine, WeightsId, explain};
@@ -33,7 +33,7 @@ impl Drop for Joining {
 }
 
 impl Link {
-    pub async fn spawn(source: ModelSource, config: LocalConfig) -> Result<Arc<Self>> {
+    pub async fn spawn(source: ModelSource, config: TrainConfig) -> Result<Arc<Self>> {
         let (commands, queue) = mpsc::channel();
         let (opened, outcome) = oneshot::channel();
         let serve = move || match Engine::open(source, &config) {

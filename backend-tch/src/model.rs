@@ -4,8 +4,10 @@
 
 mod attention;
 mod config;
+mod fused;
 mod linear;
 mod rotary;
+mod segments;
 pub(crate) mod tensors;
 
 use anyhow::{Context, Result};
@@ -13,6 +15,7 @@ use tch::{Kind, Tensor};
 
 pub(crate) use self::attention::{Attention, Visibility};
 pub(crate) use self::config::ModelConfig;
+pub(crate) use self::fused::{FusedDecoder, place_side_by_side};
 use self::linear::Linear;
 use self::rotary::Rotation;
 use self::tensors::Tensors;
@@ -133,9 +136,9 @@ impl Decoder {
         Ok(hidden.f_add(&down.forward(&gated)?)?)
     }
 
-    /// `[tokens, hidden]` to `[tokens, vocabulary]` in f32.
+    /// `[tokens, hidden]` to `[tokens, vocabulary]`.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        Ok(self.head.forward(&self.normalize(hidden, &self.norm)?)?.f_to_kind(Kind::Float)?)
+        self.head.forward(&self.normalize(hidden, &self.norm)?)
     }
 
     fn normalize(&self, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
@@ -146,6 +149,7 @@ impl Decoder {
 
 /// The log-probabilities that logits stand for at a temperature.
 pub(crate) fn log_softmax(logits: &Tensor, temperature: f64) -> Result<Tensor> {
-    let tempered = if temperature == 1.0 { logits.shallow_clone() } else { logits.f_div_scalar(temperature)? };
+    let logits = logits.f_to_kind(Kind::Float)?;
+    let tempered = if temperature == 1.0 { logits } else { logits.f_div_scalar(temperature)? };
     Ok(tempered.f_log_softmax(-1, Kind::Float)?)
 }

@@ -1,6 +1,10 @@
 //! The crate's only `unsafe` code.
 #![allow(unsafe_code)]
 
+pub(crate) mod cuda;
+#[cfg(test)]
+pub(crate) mod emulator;
+
 use std::fs::File;
 
 use memmap2::Mmap;

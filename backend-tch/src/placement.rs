@@ -1,17 +1,34 @@
 //! Where tensors live and in what precision, and how plain vectors get there and back.
 
 use anyhow::{Context, Result, bail, ensure};
-use rllm_trainer_core::config::{LocalConfig, Precision};
+use rllm_trainer_core::config::{FastPath, LocalConfig, Precision};
 use tch::{Cuda, Device, Kind, Tensor};
+
+use crate::native::cuda::{IS_BUILT, NOT_BUILT};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Placement {
     pub device: Device,
     /// Of weights and activations. Trained parameters, the optimizer and logprobs are always f32.
     pub kind: Kind,
+    pub fast: Fast,
+}
+
+/// Which of the CUDA fast paths are on. Each has a plain twin.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Fast {
+    pub kernels: bool,
+    pub graphs: bool,
+    pub flash_attention: bool,
 }
 
 impl Placement {
+    pub const PLAIN_CPU: Self = Self {
+        device: Device::Cpu,
+        kind: Kind::Float,
+        fast: Fast { kernels: false, graphs: false, flash_attention: false },
+    };
+
     pub fn choose(config: &LocalConfig) -> Result<Self> {
         let device = match config.device.to_lowercase().as_str() {
             "auto" => Device::cuda_if_available(),
@@ -25,13 +42,26 @@ impl Placement {
             None if device.is_cuda() => Kind::BFloat16,
             _ => Kind::Float,
         };
-        Ok(Self { device, kind })
+        let [kernels, graphs, flash_attention] = [FastPath::Kernels, FastPath::Graphs, FastPath::FlashAttention]
+            .map(|path| config.fast_paths.contains(&path));
+        // The tests run them on the CPU.
+        if !config.fast_paths.is_empty() && !cfg!(test) {
+            ensure!(device.is_cuda(), "`local.fast_paths` are for a CUDA GPU, and this run has none");
+            ensure!(IS_BUILT, NOT_BUILT);
+            ensure!(kernels || !graphs, "the fast path `graphs` needs `kernels` too");
+            ensure!(kind == Kind::BFloat16 || !flash_attention, "the fast path `flash_attention` needs bf16");
+        }
+        Ok(Self { device, kind, fast: Fast { kernels, graphs, flash_attention } })
     }
 
     /// Indices on the device.
     pub fn indices(self, values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
         let values: Vec<i64> = values.into_iter().map(|value| value as i64).collect();
-        Ok(Tensor::f_from_slice(&values)?.f_to(self.device)?)
+        self.upload(&values)
+    }
+
+    pub fn upload<T: tch::kind::Element>(self, values: &[T]) -> Result<Tensor> {
+        Ok(Tensor::f_from_slice(values)?.f_to(self.device)?)
     }
 }
 

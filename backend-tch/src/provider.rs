@@ -29,7 +29,7 @@ impl LocalProvider {
     #[doc(hidden)]
     pub async fn host(&self, config: &TrainConfig) -> Result<Arc<dyn AdapterHost>> {
         self.check(config).await?;
-        let link = Link::spawn(fetch(&config.model.name).await?, config.local.clone()).await?;
+        let link = Link::spawn(fetch(&config.model.name).await?, config.clone()).await?;
         link.run(Engine::load_base).await.with_context(|| format!("cannot load model `{}`", config.model.name))?;
         Ok(Arc::new(LocalHost(link)))
     }
@@ -50,16 +50,15 @@ impl BackendProvider for LocalProvider {
         let source = fetch(&config.model.name).await?;
         let (lora, saved) = (Lora::of_run(config), checkpoint.map(Path::to_owned));
         let recipe = Recipe { lora, seed: config.training.seed, saved, with_saved_optimizer: config.resume };
-        let backend = async { LocalBackend::open(&Link::spawn(source, config.local.clone()).await?, recipe).await };
+        let backend = async { LocalBackend::open(&Link::spawn(source, config.clone()).await?, recipe).await };
         Ok(Box::new(backend.await.with_context(|| format!("cannot load model `{}`", config.model.name))?))
     }
 
     async fn export(&self, config: &TrainConfig, adapter: Option<&Path>, folder: &Path) -> Result<()> {
         let source = fetch(&config.model.name).await?;
         let (lora, adapter, folder) = (Lora::of_run(config), adapter.map(Path::to_owned), folder.to_owned());
-        let exact = Placement { device: tch::Device::Cpu, kind: tch::Kind::Float };
         tokio::task::spawn_blocking(move || {
-            let mut base = Base::new(source, exact);
+            let mut base = Base::new(source, Placement::PLAIN_CPU);
             let parameters = base.parameters(lora, adapter.as_deref(), 0)?;
             base.export(&parameters, &folder)
         })

@@ -1,28 +1,33 @@
 //! Continuous batching. A step reads: schedule, run the decoder, draw, hand out.
 
+mod burst;
 mod draw;
 mod grammar;
+mod pass;
 mod prefix_tree;
 mod scheduler;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rllm_gateway::SampleRequest;
 use rllm_trainer_core::config::LocalConfig;
 use tch::Tensor;
 
+use self::burst::Bursts;
 use self::grammar::Grammars;
 pub(crate) use self::scheduler::Receiver;
-use self::scheduler::{Plan, Scheduler, Sequence};
-use crate::model::{Attention, Decoder, Visibility};
+use self::scheduler::{Scheduler, Sequence};
+use crate::engine::TOKENS_COMPUTED;
+use crate::kernels::Kernels;
+use crate::model::Decoder;
 use crate::native;
-use crate::placement::Placement;
 use crate::training::parameters::{Base, ModelSource, Parameters};
 
-/// Bounds the copy of keys and values that one tile of single tokens gathers.
-const KEYS_PER_TILE: usize = 1 << 15;
+/// More would waste work on sequences that end early, and keep new ones waiting.
+const BURST_STEPS: usize = 8;
 
 /// A sequence to sample from weights that never change.
 pub(crate) struct Order {
@@ -42,8 +47,12 @@ struct Served {
 pub(crate) struct SamplingEngine {
     scheduler: Scheduler,
     grammars: Grammars,
-    /// Each layer's keys and values, `[slots, kv_heads, head_dim]`. A CPU commits their pages only as they are used.
+    /// Declared before the cache, which its graphs use.
+    bursts: Option<Bursts>,
+    /// Each layer's keys and values, `[slots, kv_heads, head_dim]`. It is empty while training has its memory.
     cache: Vec<(Tensor, Tensor)>,
+    /// The cache has one more, for padding to write to.
+    slots: usize,
     served: Option<Served>,
     /// For other weights than those being served, or behind such an order.
     waiting: VecDeque<Order>,
@@ -53,31 +62,35 @@ pub(crate) struct SamplingEngine {
 impl SamplingEngine {
     pub fn new(
         source: &ModelSource,
-        placement: Placement,
+        affordable_slots: usize,
         config: &LocalConfig,
         prefill_tokens: usize,
     ) -> Result<Self> {
         let (model, tokenizer) =
             (&source.config, source.side_files.iter().find(|path| path.ends_with("tokenizer.json")));
-        let slot_bytes =
-            2 * model.layers * (model.kv_heads * model.head_dim) as usize * placement.kind.elt_size_in_bytes();
-        let affordable = (config.kv_cache_gb * (1u64 << 30) as f64) as usize / slot_bytes;
-        let slots = affordable.min(config.max_sequences * model.context);
-        ensure!(slots >= 2, "`local.kv_cache_gb` is too small to hold a prompt");
+        let slots = affordable_slots.min(config.max_sequences * (model.context + BURST_STEPS));
+        ensure!(slots >= 2, "there is no room for a KV cache; set `local.kv_cache_gb`, or use a smaller model or LoRA");
         if slots < model.context {
             tracing::info!("`local.kv_cache_gb` limits the model's context from {} to {slots} tokens", model.context);
         }
-        let pool =
-            || Tensor::f_empty([slots as i64, model.kv_heads, model.head_dim], (placement.kind, placement.device));
-        let cache = (0..model.layers).map(|_| Ok((pool()?, pool()?))).collect::<Result<_>>();
         Ok(Self {
             scheduler: Scheduler::new(slots, config.max_sequences, prefill_tokens),
-            cache: cache.context("cannot make room for the KV cache; lower `local.kv_cache_gb`")?,
             grammars: Grammars::new(tokenizer.cloned(), model.vocabulary as usize),
+            bursts: None,
+            cache: Vec::new(),
+            slots,
             served: None,
             waiting: VecDeque::new(),
             context_length: model.context.min(slots),
         })
+    }
+
+    /// Frees the cache, and the decoder if nothing is running. Sequences that are running fill the next cache again.
+    pub fn yield_memory(&mut self) {
+        self.scheduler.preempt_all();
+        self.bursts.iter_mut().for_each(Bursts::forget_cache);
+        self.cache.clear();
+        self.served.take_if(|_| self.scheduler.is_idle());
     }
 
     pub fn is_idle(&self) -> bool {
@@ -111,7 +124,12 @@ impl SamplingEngine {
     fn switch(&mut self, base: &mut Base, weights: Rc<Parameters>, version: Option<i64>) -> Result<()> {
         self.scheduler.reset();
         self.served = None;
-        let decoder = base.decoder(&weights).and_then(Decoder::freeze);
+        let decoder = base.decoder(&weights).and_then(|decoder| {
+            if let Some(kernels) = Kernels::of(decoder.placement) {
+                self.bursts = Some(Bursts::new(&decoder, kernels, !weights.is_whole_model(), self.bursts.take())?);
+            }
+            decoder.freeze()
+        });
         let decoder = decoder.map_err(|error| crate::engine::explain(error, "`local.kv_cache_gb`"))?;
         self.served = Some(Served { weights, version, decoder });
         native::release_freed_memory();
@@ -138,7 +156,10 @@ impl SamplingEngine {
     pub fn step(&mut self, base: &mut Base) {
         self.admit(base);
         if let Err(error) = tch::no_grad(|| self.try_step()) {
-            let error = crate::engine::explain(error, "`local.max_sequences` or `local.micro_batch_tokens`");
+            let error = crate::engine::explain(
+                error,
+                "`local.kv_cache_gb`, `local.max_sequences` or `local.micro_batch_tokens`",
+            );
             for receiver in self.scheduler.reset() {
                 let _ = receiver.send(Err(anyhow!("{error:#}")));
             }
@@ -146,11 +167,34 @@ impl SamplingEngine {
     }
 
     fn try_step(&mut self) -> Result<()> {
-        let plan = self.scheduler.schedule();
-        let Some(Served { decoder, version, .. }) = self.served.as_ref().filter(|_| !plan.chunks.is_empty()) else {
+        let Some(Served { decoder, version, .. }) = self.served.as_ref().filter(|_| !self.scheduler.is_idle()) else {
             return Ok(());
         };
-        let (hidden, layout) = run(decoder, &mut self.cache, &plan)?;
+        if self.cache.is_empty() {
+            // A CPU commits the pages only as they are used.
+            let (model, placement) = (&decoder.config, decoder.placement);
+            let pool = || {
+                Tensor::f_empty(
+                    [self.slots as i64 + 1, model.kv_heads, model.head_dim],
+                    (placement.kind, placement.device),
+                )
+            };
+            self.cache = (0..model.layers).map(|_| Ok((pool()?, pool()?))).collect::<Result<_>>()?;
+        }
+        if let Some(bursts) = &mut self.bursts
+            && let Some(lanes) = self.scheduler.begin_burst(BURST_STEPS)
+        {
+            let drawn = bursts.run(&lanes, &self.cache, self.slots)?;
+            TOKENS_COMPUTED.fetch_add(drawn.iter().map(Vec::len).sum(), Ordering::Relaxed);
+            self.scheduler.end_burst(lanes, drawn, *version);
+            return Ok(());
+        }
+        let plan = self.scheduler.schedule();
+        if plan.chunks.is_empty() {
+            return Ok(());
+        }
+        TOKENS_COMPUTED.fetch_add(plan.chunks.iter().map(|chunk| chunk.tokens.len()).sum(), Ordering::Relaxed);
+        let (hidden, layout) = pass::run(decoder, &mut self.cache, &plan)?;
         if plan.ready.is_empty() {
             return Ok(());
         }
@@ -160,6 +204,7 @@ impl SamplingEngine {
         rows.sort_unstable();
         rows.dedup();
         let logits = decoder.logits(&hidden.f_index_select(0, &decoder.placement.indices(rows.iter().copied())?)?)?;
+        let logits = logits.f_to_kind(tch::Kind::Float)?;
         let (mut draws, mut drawing, mut masked) = (Vec::new(), Vec::new(), Vec::new());
         for (ready, row) in plan.ready.iter().zip(wanted) {
             let (sequence, mut row) =
@@ -186,51 +231,4 @@ impl SamplingEngine {
         self.scheduler.deliver(drawing.into_iter().zip(draw::draw(&logits, &draws, decoder.placement)?), *version);
         Ok(())
     }
-}
-
-/// The row of the pass at which each of the plan's chunks starts.
-struct Layout(Vec<usize>);
-
-impl Layout {
-    fn row(&self, (chunk, offset): (usize, usize)) -> usize {
-        self.0[chunk] + offset
-    }
-}
-
-/// Computes the plan's tokens into the cache, and returns their hidden states.
-fn run(decoder: &Decoder, cache: &mut [(Tensor, Tensor)], plan: &Plan) -> Result<(Tensor, Layout)> {
-    // Prompts first; then single tokens by the length of their context, so that a tile's padding is small.
-    let mut order: Vec<_> = plan.chunks.iter().enumerate().collect();
-    order.sort_by_key(|(_, chunk)| (chunk.tokens.len() == 1, chunk.context.len()));
-    let (mut starts, mut tokens, mut positions, mut slots) = (vec![0; order.len()], vec![], vec![], vec![]);
-    let mut attention = Attention::new(decoder.placement);
-    let mut singles: Vec<&[usize]> = Vec::new();
-    for (index, chunk) in order {
-        let first = chunk.context.len() - chunk.tokens.len();
-        starts[index] = tokens.len();
-        tokens.extend(&chunk.tokens);
-        positions.extend(first..chunk.context.len());
-        slots.extend(&chunk.context[first..]);
-        if chunk.tokens.len() > 1 {
-            attention.push_shared(chunk.tokens.len(), &chunk.context, Visibility::Causal)?;
-            continue;
-        }
-        let length = chunk.context.len();
-        if singles.first().is_some_and(|shortest| length > 2 * shortest.len() || singles.len() * length > KEYS_PER_TILE)
-        {
-            attention.push_separate(&std::mem::take(&mut singles))?;
-        }
-        singles.push(&chunk.context);
-    }
-    if !singles.is_empty() {
-        attention.push_separate(&singles)?;
-    }
-    let (pass, slots) = (decoder.begin(positions, attention)?, decoder.placement.indices(slots)?);
-    let mut hidden = decoder.embed(&tokens)?;
-    for (layer, (cached_keys, cached_values)) in decoder.layers.iter().zip(cache) {
-        hidden = decoder.layer(layer, &hidden, &pass, &mut |keys, values| {
-            Ok((cached_keys.f_index_copy_(0, &slots, &keys)?, cached_values.f_index_copy_(0, &slots, &values)?))
-        })?;
-    }
-    Ok((hidden, Layout(starts)))
 }

@@ -1,6 +1,7 @@
 //! The engine on a tiny random model: what must not change a gradient, and what the sampler and trainer must agree on.
 
 mod contract;
+mod fast_paths;
 
 use std::sync::Arc;
 
@@ -22,8 +23,12 @@ const VOCABULARY: u32 = 300;
 
 /// Wide enough for its larger matrices to take the oneDNN path.
 fn tiny_model() -> TempDir {
+    tiny_model_of("qwen3")
+}
+
+fn tiny_model_of(family: &str) -> TempDir {
     let config = json!({
-        "model_type": "qwen3", "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "head_dim": 16,
+        "model_type": family, "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "head_dim": 16,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
     });
     let mut random = ChaCha8Rng::seed_from_u64(1);
@@ -67,7 +72,7 @@ fn rows() -> Vec<Row> {
 
 /// The whole gradient after `batches`, on weights that were moved off LoRA's zeros.
 async fn gradient(config: &TrainConfig, batches: Vec<Vec<Row>>) -> Tensor {
-    let mut engine = Engine::open(crate::provider::fetch(&config.model.name).await.unwrap(), &config.local).unwrap();
+    let mut engine = Engine::open(crate::provider::fetch(&config.model.name).await.unwrap(), config).unwrap();
     engine.load_for_training(1, &Recipe { lora: Lora::of_run(config), ..Recipe::default() }).unwrap();
     for (index, tensor) in engine.weights[&1].tensors.values().enumerate() {
         let pattern = Tensor::arange(tensor.numel() as i64, (tch::Kind::Float, tch::Device::Cpu)) + index as f64;

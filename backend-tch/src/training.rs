@@ -1,6 +1,7 @@
 //! Scores packed rows, and sends the loss's gradient back through the decoder in stages.
 
 mod lora;
+mod loss;
 pub(crate) mod optimizer;
 mod pack;
 pub(crate) mod parameters;
@@ -9,14 +10,14 @@ use anyhow::{Context, Result, ensure};
 use rllm_trainer_core::{Batch, Logprobs, Loss};
 use tch::{Kind, Tensor};
 
-use self::pack::Pack;
-use crate::model::{Decoder, ModelConfig, Pass, log_softmax};
-use crate::placement::to_vec;
-use crate::threads::Threads;
+use self::loss::Scored;
+pub(crate) use self::pack::{Pack, split};
+use crate::model::{Decoder, ModelConfig, Pass};
+use crate::placement::Placement;
 
 /// The most logits that exist at once.
-fn logits_per_chunk(decoder: &Decoder) -> usize {
-    if decoder.placement.device.is_cuda() { 1 << 28 } else { 1 << 22 }
+pub(crate) fn logits_per_chunk(placement: Placement) -> usize {
+    if placement.device.is_cuda() { 1 << 28 } else { 1 << 22 }
 }
 
 pub(crate) fn check(config: &ModelConfig, batch: &Batch) -> Result<()> {
@@ -33,35 +34,12 @@ pub(crate) fn check(config: &ModelConfig, batch: &Batch) -> Result<()> {
     Ok(())
 }
 
-/// The logprobs of a checked batch's targets. With a `loss`, its gradient is added to the trained tensors.
-pub(crate) fn run(
-    decoder: &Decoder,
-    batch: &Batch,
-    loss: Option<Loss>,
-    token_budget: usize,
-    threads: &mut Threads,
-) -> Result<Logprobs> {
-    let mut logprobs: Logprobs = batch.rows.iter().map(|row| vec![0.0; row.targets.len()]).collect();
-    for pack in pack::split(&batch.rows, token_budget) {
-        threads.adapt();
-        let mut scorer = Scorer { decoder, batch, pack: &pack, logprobs: &mut logprobs };
-        let scored = match loss {
-            Some(loss) => scorer.forward_backward(loss, 2 * pack.tokens.len() > 3 * token_budget),
-            None => tch::no_grad(|| scorer.forward()),
-        };
-        let longest = pack.positions.iter().max().map_or(0, |last| last + 2);
-        scored.with_context(|| {
-            format!("in a micro-batch of {} tokens, whose longest row has {longest}", pack.tokens.len())
-        })?;
-    }
-    Ok(logprobs)
-}
-
-struct Scorer<'a> {
-    decoder: &'a Decoder,
-    batch: &'a Batch,
-    pack: &'a Pack,
-    logprobs: &'a mut Logprobs,
+/// Writes the logprobs of one pack's targets into those of its batch, which has been checked.
+pub(crate) struct Scorer<'a> {
+    pub decoder: &'a Decoder,
+    pub batch: &'a Batch,
+    pub pack: &'a Pack,
+    pub logprobs: &'a mut Logprobs,
 }
 
 impl Scorer<'_> {
@@ -81,13 +59,14 @@ impl Scorer<'_> {
         (0..self.decoder.layers.len()).try_fold(embedded, |hidden, index| self.layer(index, &hidden, pass))
     }
 
-    fn forward(&mut self) -> Result<()> {
+    pub fn forward(&mut self) -> Result<()> {
+        let _no_grad = tch::no_grad_guard();
         let (embedded, pass) = self.begin()?;
         self.head(&self.layers(embedded, &pass)?, None).map(drop)
     }
 
     /// With `recompute`, only each layer's input is kept, and the layer is run again on the way back.
-    fn forward_backward(&mut self, loss: Loss, recompute: bool) -> Result<()> {
+    pub fn forward_backward(&mut self, loss: Loss, recompute: bool) -> Result<()> {
         let (embedded, pass) = self.begin()?;
         if !recompute {
             let hidden = self.layers(embedded, &pass)?;
@@ -113,22 +92,21 @@ impl Scorer<'_> {
         let hidden = hidden.f_detach()?;
         let mut gradient = hidden.f_zeros_like()?;
         let by_node: Vec<_> = self.pack.targets.chunk_by(|a, b| a.node == b.node).collect();
-        for nodes in by_node.chunks((logits_per_chunk(self.decoder) / vocabulary).max(1)) {
+        for nodes in by_node.chunks((logits_per_chunk(placement) / vocabulary).max(1)) {
             let rows = placement.indices(nodes.iter().map(|targets| targets[0].node))?;
             let states = hidden.f_index_select(0, &rows)?.f_set_requires_grad(loss.is_some())?;
-            let all = log_softmax(&self.decoder.logits(&states)?, self.batch.temperature)?;
             let targets =
                 || nodes.iter().enumerate().flat_map(|(row, targets)| targets.iter().map(move |it| (row, it)));
-            let cells = placement.indices(targets().map(|(row, target)| row * vocabulary + target.token as usize))?;
-            let picked = all.f_view([-1])?.f_index_select(0, &cells)?;
+            let cells = targets().map(|(row, target)| row * vocabulary + target.token as usize).collect();
+            let scored = Scored::new(self.decoder.logits(&states)?, cells, self.batch.temperature, placement)?;
             let mut derivatives = Vec::new();
-            for ((_, at), logprob) in targets().zip(to_vec::<f32>(&picked)?) {
-                self.logprobs[at.row][at.index] = logprob;
+            for ((_, at), logprob) in targets().zip(&scored.logprobs) {
+                self.logprobs[at.row][at.index] = *logprob;
                 derivatives
-                    .extend(loss.map(|it| it.gradient(logprob, &self.batch.rows[at.row].targets[at.index]) as f32));
+                    .extend(loss.map(|it| it.gradient(*logprob, &self.batch.rows[at.row].targets[at.index]) as f32));
             }
             if loss.is_some() {
-                backward(&picked, &Tensor::f_from_slice(&derivatives)?.f_to(placement.device)?)?;
+                scored.backward(&derivatives)?;
                 gradient = gradient.f_index_copy_(0, &rows, &states.f_grad()?)?;
             }
         }

@@ -48,15 +48,22 @@ impl Access {
         }
     }
 
+    /// For a server that has only management routes.
+    pub fn for_admin(key: Option<&str>) -> Self {
+        Self { admin: key.map(digest), agent: None, secret_session_urls: false }
+    }
+
+    pub fn allow_admin(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+        let is_admin = keys(headers).any(|key| self.admin == Some(digest(key)));
+        self.allow_management(if is_admin { &Caller::Admin } else { &Caller::Anonymous }, headers)
+    }
+
     fn is_open(&self) -> bool {
         self.admin.is_none() && self.agent.is_none()
     }
 
     pub fn identify(&self, headers: &HeaderMap, store: &Store) -> Result<Caller, ApiError> {
-        let bearer = text(headers, header::AUTHORIZATION)
-            .and_then(|value| value.split_once(' '))
-            .and_then(|(scheme, key)| scheme.eq_ignore_ascii_case("bearer").then_some(key.trim()));
-        for key in [bearer, text(headers, HeaderName::from_static("x-api-key"))].into_iter().flatten() {
+        for key in keys(headers) {
             let digest = digest(key);
             if self.admin == Some(digest) {
                 return Ok(Caller::Admin);
@@ -116,6 +123,13 @@ impl Access {
         }
         Ok(())
     }
+}
+
+fn keys(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let bearer = text(headers, header::AUTHORIZATION)
+        .and_then(|value| value.split_once(' '))
+        .and_then(|(scheme, key)| scheme.eq_ignore_ascii_case("bearer").then_some(key.trim()));
+    [bearer, text(headers, HeaderName::from_static("x-api-key"))].into_iter().flatten()
 }
 
 fn is_literal_host(host: &str) -> bool {

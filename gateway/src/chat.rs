@@ -9,6 +9,7 @@ mod template;
 mod vocabulary;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -26,7 +27,7 @@ use crate::files::text;
 
 /// A model's tokenizer, chat template and stop tokens.
 pub struct ChatTokenizer {
-    pub(crate) vocabulary: Vocabulary,
+    pub(crate) vocabulary: Arc<Vocabulary>,
     pub(crate) stop_tokens: Vec<u32>,
     /// What the model's files say, for a worker that does not.
     pub(crate) context_length: Option<usize>,
@@ -96,7 +97,7 @@ impl ChatTokenizer {
         Ok(Self {
             fingerprint: xxh3_64_with_seed(settings["chat_template"].to_string().as_bytes(), xxh3_64(tokenizer)),
             context_length: context_length.map(|length| length as usize),
-            vocabulary,
+            vocabulary: Arc::new(vocabulary),
             stop_tokens,
             template,
             format,

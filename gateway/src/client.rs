@@ -92,6 +92,12 @@ impl GatewayClient {
         self.send(self.request(Method::GET, &format!("/sessions/{}/traces?status=all", encode(uid)))).await
     }
 
+    /// Deletes sessions with their traces.
+    pub async fn delete_sessions(&self, uids: Vec<&str>) -> Result<()> {
+        let request = self.request(Method::POST, "/sessions/batch_delete").json(&json!({"session_ids": uids}));
+        self.send::<Value>(request).await.map(drop)
+    }
+
     /// The version that was last set.
     pub async fn weight_version(&self) -> Result<Option<i64>> {
         let reply: Value = self.send(self.request(Method::GET, "/admin/weight_version")).await?;

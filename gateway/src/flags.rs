@@ -14,6 +14,8 @@ pub(crate) enum Command {
     Serve(Box<Serve>),
     /// Write traces to stdout as JSON lines, oldest first
     Export(Export),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

@@ -9,6 +9,7 @@ mod call;
 mod chat;
 mod client;
 mod clock;
+mod completions;
 mod config;
 mod dialect;
 mod episode;
@@ -33,6 +34,7 @@ mod store;
 mod testing;
 mod trace;
 mod upkeep;
+mod viewer;
 mod workers;
 
 pub use chat::ChatTokenizer;
@@ -50,6 +52,7 @@ pub mod internal {
     pub use crate::chat::TokenizerFiles;
     pub use crate::client::{EndedSession, FeedPage};
     pub use crate::clock::{local_time, unix_now};
+    pub use crate::completions::print_completions;
     pub use crate::export::export;
     pub use crate::files::{
         hub::{ModelFiles, fetch_dataset},
@@ -59,4 +62,10 @@ pub mod internal {
     pub use crate::registry::trainer_side::RegisteredPolicy;
     pub use crate::routes::path::encode as encode_id;
     pub use crate::server::{listen, raise_open_file_limit, resolve};
+
+    /// What a run's viewer is made of.
+    pub mod viewer {
+        pub use crate::viewer::standalone::{RunLogs, RunViewer};
+        pub use crate::viewer::{Call, Conversation, Outcome, PAGE, Query};
+    }
 }

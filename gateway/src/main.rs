@@ -6,7 +6,7 @@ use std::io::{BufWriter, ErrorKind, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rllm_gateway::{Gateway, GatewayConfig, internal};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
@@ -19,6 +19,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(flags) => flags.resolve().and_then(run),
         Command::Export(flags) => export(flags),
+        Command::Completions { shell } => internal::print_completions(shell, Command::command()),
     };
     outcome.map_or_else(
         |error| {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::link::Link;
 use self::protocol::SILENCE_LIMIT;
+use crate::chat::Vocabulary;
 use crate::error::ApiError;
 use crate::generate::Policy;
 use crate::store::{Store, StoreError};
@@ -35,18 +37,20 @@ pub(crate) struct Registry {
     state: watch::Sender<State>,
     store: Arc<Store>,
     stopping: CancellationToken,
+    /// With its model's name. It is kept after its trainer has ended, for the viewer.
+    last_vocabulary: Mutex<Option<(String, Arc<Vocabulary>)>>,
 }
 
 impl Registry {
     pub fn open(store: Arc<Store>, stopping: CancellationToken) -> Result<Arc<Self>, StoreError> {
         let expected = store.look_up(|reader| reader.setting(EXPECTED))?;
         let state = expected.map_or(State::Absent, |model| State::Away { model, since: Instant::now() });
-        Ok(Arc::new(Self { state: watch::Sender::new(state), store, stopping }))
+        Ok(Arc::new(Self { state: watch::Sender::new(state), store, stopping, last_vocabulary: Mutex::default() }))
     }
 
     /// A run replaces its own earlier link, and no other run's.
     pub async fn connect(&self, link: &Arc<Link>, policy: Policy) -> Result<(), ApiError> {
-        let (model, mut replaced) = (policy.model.clone(), None);
+        let (model, vocabulary, mut replaced) = (policy.model.clone(), Arc::clone(&policy.tokenizer.vocabulary), None);
         let is_taken = !self.state.send_if_modified(|state| {
             let is_free = !matches!(state, State::Connected(other, _) if other.run != link.run);
             if is_free {
@@ -61,6 +65,7 @@ impl Registry {
         if let Some(State::Connected(earlier, _)) = replaced {
             earlier.close();
         }
+        *self.last_vocabulary.lock() = Some((model.clone(), vocabulary));
         tracing::info!("a trainer has registered the policy {model:?}");
         Ok(self.store.write(move |database| database.set_setting(EXPECTED, Some(model))).await?)
     }
@@ -92,6 +97,10 @@ impl Registry {
             State::Connected(link, _) => Some(Arc::clone(link)),
             _ => None,
         }
+    }
+
+    pub fn last_vocabulary(&self) -> Option<(String, Arc<Vocabulary>)> {
+        self.last_vocabulary.lock().clone()
     }
 
     pub fn model(&self) -> Option<String> {

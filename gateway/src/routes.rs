@@ -10,6 +10,7 @@ pub(crate) mod path;
 mod policy;
 mod sessions;
 mod traces;
+mod viewer;
 
 use std::sync::Arc;
 
@@ -31,6 +32,8 @@ pub(crate) async fn dispatch(app: Arc<App>, request: http::Request<Incoming>) ->
     match path::parse(&head.method, head.uri.path()) {
         Ok(Route::Health) => ok(json!({"status": "ok"})).into_response(),
         Ok(Route::OpenApi) => open_api().into_response(),
+        Ok(Route::ViewerFile) => crate::viewer::file(head.uri.path())
+            .unwrap_or_else(|| ApiError::not_found("the viewer has no such file").into_response()),
         Ok(Route::Inference(target)) => inference::serve(app, target, head, body).await,
         Ok(Route::Management(route)) => Box::pin(manage(&app, route, head, body)).await.into_response(),
         Err(error) => {
@@ -61,6 +64,7 @@ async fn manage(app: &App, route: Management, head: Parts, body: Incoming) -> Re
         Management::RegisterPolicy => policy::register(app, query(&head)?, &body).await,
         Management::PolicyTokens => policy::take_tokens(app, body::typed(&body)?),
         Management::WorkerHealth => admin::worker_health(app),
+        Management::Viewer(what) => viewer::read(app, what, query(&head)?).await,
         Management::Metrics => admin::metrics(app),
         Management::Reload => admin::reload(app).await,
         Management::Flush => admin::flush(app).await,
@@ -73,7 +77,7 @@ fn open_api() -> Result {
     ok(crate::files::settings::parse_yaml(include_str!("../openapi.yaml")).map_err(ApiError::internal)?)
 }
 
-fn query<T: DeserializeOwned>(head: &Parts) -> Result<T> {
+pub(crate) fn query<T: DeserializeOwned>(head: &Parts) -> Result<T> {
     axum::extract::Query::try_from_uri(&head.uri).map(|query| query.0).map_err(|it| ApiError::invalid(it.body_text()))
 }
 

@@ -5,6 +5,7 @@ mod delta;
 mod open;
 mod reader;
 mod row;
+mod summaries;
 mod writer;
 
 use std::path::{Path, PathBuf};

@@ -254,10 +254,12 @@ section! {
         dtype: Option<Precision> = None,
         /// Tokens in one forward pass. `None` is 256 on a CPU and 4096 on a GPU.
         micro_batch_tokens: Option<usize> = None,
-        /// The size of the KV cache, in GiB.
-        kv_cache_gb: f64 = 4.0,
+        /// The size of the KV cache, in GiB. `None` is 4 on a CPU, and on a GPU half of what the model leaves free.
+        kv_cache_gb: Option<f64> = None,
         /// Sequences that are sampled at once.
         max_sequences: usize = 256,
+        /// CUDA fast paths to turn on.
+        fast_paths: Vec<FastPath> = Vec::new(),
     }
 }
 
@@ -371,6 +373,18 @@ choice! {
         Linear,
         /// It falls along half a cosine, toward 0.
         Cosine,
+    }
+}
+
+choice! {
+    /// The local backend's CUDA fast paths.
+    FastPath {
+        /// Fused kernels for decoding, sampling and the loss, and several tokens for each wait on the GPU.
+        Kernels,
+        /// Decoding replayed from CUDA graphs. It needs `Kernels`.
+        Graphs,
+        /// One variable-length attention call a layer, for prompts and training.
+        FlashAttention,
     }
 }
 

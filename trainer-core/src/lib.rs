@@ -32,11 +32,12 @@ pub use loss::Loss;
 pub use metrics::Metrics;
 pub use progress::{Phase, Progress};
 pub use saved_model::export;
-pub use trainer::{AgentTrainer, Subject, Summary, Validation};
+pub use trainer::{AgentTrainer, Finding, Report, Severity, Subject, Summary, Validation};
 
 /// Shared with the workspace's other crates. Internal: any release may change it.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adapters::{Adapter, AdapterHost, Lora, Snapshot, Start};
+    pub use crate::run_folder::run_viewer;
     pub use crate::saved_model::RemoteCheckpoint;
 }

@@ -36,6 +36,8 @@ pub(crate) struct Runner {
     pub evaluator: Option<Arc<dyn Evaluator>>,
     pub progress: Arc<dyn Progress>,
     pub stop: CancellationToken,
+    /// For a check, which reports what would end a run.
+    pub tolerates_untrainable: bool,
 }
 
 /// One rollout to run.

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod logs;
 mod tensorboard;
+mod view;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -13,10 +14,12 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::checkpoints::{Position, last_checkpoint};
 pub(crate) use self::logs::append;
+pub use self::view::run_viewer;
 use crate::config::{ModelConfig, TrainConfig};
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 const MARKER: &str = "run.json";
+const DATABASE: &str = "traces.db";
 const SETTINGS: &str = "config.yaml";
 
 #[derive(Deserialize)]
@@ -127,7 +130,7 @@ impl RunFolder {
     }
 
     pub fn database(&self) -> PathBuf {
-        self.path.join("traces.db")
+        self.path.join(DATABASE)
     }
 }
 

@@ -115,7 +115,7 @@ fn name_cut_off_trajectories(group: &mut [Rollout]) {
 }
 
 /// Whether each role got the same reward in all of a task's rollouts, and the same at each turn.
-fn is_uniform(group: &[Rollout]) -> bool {
+pub(crate) fn is_uniform(group: &[Rollout]) -> bool {
     let mut first = HashMap::new();
     group.iter().flat_map(|rollout| &rollout.episode.trajectories).all(|trajectory| {
         let of_steps = trajectory.steps.iter().enumerate().map(|(turn, step)| (Some(turn), step.reward));

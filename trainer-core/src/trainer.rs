@@ -1,5 +1,6 @@
 //! Sets a run up: checks all that can be checked quickly, then loads the model and starts the gateway.
 
+mod check;
 mod evaluation;
 mod host;
 mod run;
@@ -13,6 +14,7 @@ use rllm_gateway::{ChatTokenizer, GatewayClient, GatewayConfig};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+pub use self::check::{Finding, Report, Severity};
 pub use self::evaluation::Subject;
 use self::host::Host;
 use self::run::Run;
@@ -124,7 +126,17 @@ impl AgentTrainer {
             }
         };
         let summary = Summary { output: folder.path.clone(), step: position.step, checkpoint, ..Summary::default() };
-        Ok(Run { config: Arc::clone(config), folder, backend, host, runner, source, val, position, summary })
+        Ok(Run {
+            config: Arc::clone(config),
+            folder,
+            backend,
+            host,
+            runner: Arc::new(runner),
+            source,
+            val,
+            position,
+            summary,
+        })
     }
 
     async fn source(&self, position: &Position) -> Result<Source> {
@@ -150,8 +162,8 @@ impl AgentTrainer {
         Dataset::open(source, &self.config.data, self.evaluator.clone()).await
     }
 
-    fn runner(&self, gateway: GatewayClient, folder: &RunFolder) -> Arc<Runner> {
-        Arc::new(Runner {
+    fn runner(&self, gateway: GatewayClient, folder: &RunFolder) -> Runner {
+        Runner {
             config: Arc::clone(&self.config),
             gateway,
             run: folder.id.clone(),
@@ -161,7 +173,8 @@ impl AgentTrainer {
             evaluator: self.evaluator.clone(),
             progress: Arc::clone(&self.progress),
             stop: self.stop.clone(),
-        })
+            tolerates_untrainable: false,
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use tch::Tensor;
 
+use super::segments::Segments;
 use crate::placement::Placement;
 
 /// Which of a tile's keys each of its queries sees.
@@ -30,15 +31,30 @@ struct Tile {
 pub(crate) struct Attention {
     placement: Placement,
     tiles: Vec<Tile>,
+    /// With flash attention, these take the place of tiles.
+    segments: Option<Segments>,
 }
 
 impl Attention {
     pub fn new(placement: Placement) -> Self {
-        Self { placement, tiles: Vec::new() }
+        Self {
+            placement,
+            tiles: Vec::new(),
+            segments: placement.fast.flash_attention.then(|| Segments::new(placement)),
+        }
+    }
+
+    /// If not, all visibility must be causal.
+    pub fn takes_tables(&self) -> bool {
+        self.segments.is_none()
     }
 
     /// Adds a tile for the next `queries` tokens.
     pub fn push_shared(&mut self, queries: usize, keys: &[usize], visibility: Visibility) -> Result<()> {
+        if let Some(segments) = &mut self.segments {
+            segments.push(queries, keys);
+            return Ok(());
+        }
         let shape = [queries as i64, keys.len() as i64];
         let mask = match visibility {
             // Skipping a few unwanted queries' work costs less than a mask of the full size.
@@ -56,6 +72,10 @@ impl Attention {
 
     /// Adds a tile for the next tokens, each of which sees all of its own list of keys. No list is empty.
     pub fn push_separate(&mut self, keys: &[&[usize]]) -> Result<()> {
+        if let Some(segments) = &mut self.segments {
+            keys.iter().for_each(|keys| segments.push(1, keys));
+            return Ok(());
+        }
         let longest = keys.iter().map(|keys| keys.len()).max().unwrap_or(0);
         let visible = keys.iter().flat_map(|keys| (0..longest).map(|index| index < keys.len()));
         let mask = self.mask(visible)?.f_view([keys.len() as i64, 1, 1, longest as i64])?;
@@ -72,6 +92,9 @@ impl Attention {
 
     /// Queries `[tokens, heads, dim]` and keys and values `[any, kv_heads, dim]` to `[tokens, heads * dim]`.
     pub(super) fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
+        if let Some(segments) = &self.segments {
+            return segments.attend(queries, keys, values);
+        }
         let sizes: Vec<i64> = self.tiles.iter().map(|tile| tile.queries).collect();
         let attend = |(tile, queries): (&Tile, Tensor)| {
             let (keys, values) = (keys.f_index_select(0, &tile.keys)?, values.f_index_select(0, &tile.keys)?);
@@ -86,7 +109,12 @@ impl Attention {
     }
 }
 
-fn attend_shared(mut queries: Tensor, keys: &Tensor, values: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
+pub(super) fn attend_shared(
+    mut queries: Tensor,
+    keys: &Tensor,
+    values: &Tensor,
+    mask: Option<&Tensor>,
+) -> Result<Tensor> {
     let ((count, heads, _), (key_count, kv_heads, _)) = (queries.size3()?, keys.size3()?);
     // libtorch aligns a causal mask at the start, so the earlier keys get queries too, whose results are dropped.
     let filler = if mask.is_none() { key_count - count } else { 0 };

@@ -12,10 +12,10 @@ const LARGE_WEIGHT: usize = 1 << 24;
 
 pub(super) struct Linear {
     /// `[outputs, inputs]`
-    weight: Tensor,
-    bias: Option<Tensor>,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
     /// `[rank, inputs]`, `[outputs, rank]`, and the scale of their product.
-    lora: Option<(Tensor, Tensor, f64)>,
+    pub lora: Option<(Tensor, Tensor, f64)>,
 }
 
 impl Linear {

@@ -8,12 +8,20 @@ use crate::placement::{Placement, to_vec};
 
 /// Colder than this counts as greedy, since dividing by it would overflow.
 const COLDEST: f64 = 1e-4;
+pub(super) const NOT_FINITE: &str = "the model's output is not finite; its weights may have diverged";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Settings {
     pub temperature: f64,
     pub top_p: f64,
     pub top_k: Option<usize>,
+}
+
+impl Settings {
+    /// Whether it samples from the whole vocabulary.
+    pub fn is_plain(self) -> bool {
+        self.temperature >= COLDEST && self.top_p >= 1.0 && self.top_k.is_none()
+    }
 }
 
 pub(super) struct Draw {
@@ -42,7 +50,7 @@ pub(super) fn draw(logits: &Tensor, draws: &[Draw], placement: Placement) -> Res
         };
         let (ids, logprobs) = draw_alike(&rows, &uniforms, settings)?;
         for (index, (id, logprob)) in padded.zip(to_vec::<i64>(&ids)?.into_iter().zip(to_vec::<f32>(&logprobs)?)) {
-            ensure!(logprob.is_finite(), "the model's output is not finite; its weights may have diverged");
+            ensure!(logprob.is_finite(), NOT_FINITE);
             drawn[*index] = (id as u32, logprob);
         }
     }
@@ -55,7 +63,7 @@ fn draw_alike(logits: &Tensor, uniforms: &Tensor, settings: Settings) -> Result<
     let logprobs = log_softmax(logits, if is_greedy { 1.0 } else { settings.temperature })?;
     let ids = if is_greedy {
         logprobs.f_argmax(-1, true)?.f_expand_as(uniforms)?
-    } else if settings.top_p < 1.0 || settings.top_k.is_some() {
+    } else if !settings.is_plain() {
         let kept = settings.top_k.unwrap_or(usize::MAX).min(logits.size()[1] as usize);
         let (likeliest, ids) = logprobs.f_topk(kept as i64, -1, true, true)?;
         let probabilities = likeliest.f_softmax(-1, Kind::Double)?;
@@ -88,7 +96,7 @@ mod tests {
         let settings = Settings { temperature, top_p, top_k };
         let draws =
             Vec::from_iter((0..1000).map(|i| Draw { row: 0, settings, uniform: (f64::from(i) + 0.5) / 1000.0 }));
-        let drawn = draw(&logits, &draws, Placement { device: tch::Device::Cpu, kind: Kind::Float }).unwrap();
+        let drawn = draw(&logits, &draws, Placement::PLAIN_CPU).unwrap();
         (std::array::from_fn(|id| drawn.iter().filter(|it| it.0 == id as u32).count()), drawn[0].1)
     }
 

@@ -8,7 +8,8 @@ pub(super) type Slot = usize;
 pub(super) type Key = (Option<Slot>, u32);
 
 struct Node {
-    key: Key,
+    /// `None` while it is reserved or unused.
+    key: Option<Key>,
     holders: usize,
     released_at: u64,
 }
@@ -19,12 +20,21 @@ pub(super) struct PrefixTree {
     slots: HashMap<Key, Slot>,
     /// Slots that no sequence holds, oldest first. They keep their content until they are needed.
     unheld: BTreeMap<u64, Slot>,
+    /// Slots that were reserved and hold nothing.
+    unused: Vec<Slot>,
     clock: u64,
 }
 
 impl PrefixTree {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, nodes: Vec::new(), slots: HashMap::new(), unheld: BTreeMap::new(), clock: 0 }
+        Self {
+            capacity,
+            nodes: Vec::new(),
+            slots: HashMap::new(),
+            unheld: BTreeMap::new(),
+            unused: Vec::new(),
+            clock: 0,
+        }
     }
 
     pub fn clear(&mut self) {
@@ -33,7 +43,7 @@ impl PrefixTree {
 
     /// How many more slots can be held.
     pub fn available(&self) -> usize {
-        self.capacity - self.nodes.len() + self.unheld.len()
+        self.capacity - self.nodes.len() + self.unheld.len() + self.unused.len()
     }
 
     /// Holds the slot that has this token, if one does.
@@ -49,17 +59,34 @@ impl PrefixTree {
 
     /// Holds a slot for a token that is about to be computed. `None` if all are held.
     pub fn insert(&mut self, key: Key) -> Option<Slot> {
-        let node = Node { key, holders: 1, released_at: 0 };
-        let slot = if self.nodes.len() < self.capacity {
+        self.reserve().map(|slot| self.name(slot, key))
+    }
+
+    /// Holds a slot for a token that is not known yet. `None` if all are held.
+    pub fn reserve(&mut self) -> Option<Slot> {
+        let node = Node { key: None, holders: 1, released_at: 0 };
+        if self.unused.is_empty() && self.nodes.len() < self.capacity {
             self.nodes.push(node);
-            self.nodes.len() - 1
-        } else {
-            let (_, slot) = self.unheld.pop_first()?;
-            self.slots.remove(&std::mem::replace(&mut self.nodes[slot], node).key);
-            slot
-        };
-        self.slots.insert(key, slot);
+            return Some(self.nodes.len() - 1);
+        }
+        let slot = self.unused.pop().or_else(|| Some(self.unheld.pop_first()?.1))?;
+        std::mem::replace(&mut self.nodes[slot], node).key.and_then(|key| self.slots.remove(&key));
         Some(slot)
+    }
+
+    /// Says what a reserved slot holds. If another holds the same, that one is held and returned in its place.
+    pub fn name(&mut self, reserved: Slot, key: Key) -> Slot {
+        if let Some(twin) = self.hold(key) {
+            self.unreserve(reserved);
+            return twin;
+        }
+        self.nodes[reserved].key = Some(key);
+        self.slots.insert(key, reserved);
+        reserved
+    }
+
+    pub fn unreserve(&mut self, reserved: Slot) {
+        self.unused.push(reserved);
     }
 
     /// Lets go of a sequence's slots, last first, so that a slot is always reused before its parent is.

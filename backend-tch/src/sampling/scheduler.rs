@@ -48,6 +48,17 @@ pub(super) struct Plan {
     pub ready: Vec<Ready>,
 }
 
+/// A sequence's part in a burst of steps.
+pub(super) struct Lane {
+    /// The first step computes this one.
+    pub token: u32,
+    /// Of its context, and then one for each step.
+    pub slots: Vec<Slot>,
+    pub temperature: f64,
+    /// One for each step.
+    pub uniforms: Vec<f64>,
+}
+
 pub(super) struct Scheduler {
     sequences: Vec<Sequence>,
     tree: PrefixTree,
@@ -79,6 +90,15 @@ impl Sequence {
         let _ = self.receiver.send(Err(error));
     }
 
+    fn take(&mut self, (id, logprob): (u32, f32), version: Option<i64>) {
+        let is_stop = self.stop_tokens.contains(&id);
+        self.tokens.push(id);
+        self.constraint.iter_mut().for_each(|constraint| constraint.advance(id));
+        self.tokens_left = if is_stop { 0 } else { self.tokens_left - 1 };
+        let finish = (self.tokens_left == 0).then_some(if is_stop { Finish::Stop } else { Finish::Length });
+        let _ = self.receiver.send(Ok(SampledToken::new(id, logprob.into(), version, finish)));
+    }
+
     fn next_key(&self) -> Option<super::prefix_tree::Key> {
         Some((self.slots.last().copied(), *self.tokens.get(self.slots.len())?))
     }
@@ -106,6 +126,48 @@ impl Scheduler {
     pub fn reset(&mut self) -> Vec<Receiver> {
         self.tree.clear();
         self.sequences.drain(..).map(|sequence| sequence.receiver).collect()
+    }
+
+    /// Forgets the cache. The sequences compute their tokens again when it is their turn.
+    pub fn preempt_all(&mut self) {
+        self.tree.clear();
+        self.sequences.iter_mut().for_each(|sequence| sequence.slots.clear());
+    }
+
+    /// A lane for each running sequence, if they all just decode and there is room. [`Self::end_burst`] must follow.
+    pub fn begin_burst(&mut self, most_steps: usize) -> Option<Vec<Lane>> {
+        self.retire();
+        let count = self.sequences.len().min(self.max_sequences);
+        let running = &mut self.sequences[..count];
+        let steps = running.iter().map(|sequence| sequence.tokens_left).max()?.min(most_steps);
+        let is_decoding =
+            |it: &Sequence| it.slots.len() + 1 == it.tokens.len() && it.constraint.is_none() && it.settings.is_plain();
+        if !running.iter().all(is_decoding) || self.tree.available() < count * steps {
+            return None;
+        }
+        let lanes = running.iter_mut().map(|sequence| Lane {
+            token: sequence.tokens[sequence.slots.len()],
+            slots: sequence.slots.iter().copied().chain((0..steps).filter_map(|_| self.tree.reserve())).collect(),
+            temperature: sequence.settings.temperature,
+            uniforms: (0..steps).map(|_| sequence.random.random()).collect(),
+        });
+        Some(lanes.collect())
+    }
+
+    /// What was drawn after a sequence's end is thrown away.
+    pub fn end_burst(&mut self, lanes: Vec<Lane>, drawn: Vec<Vec<(u32, f32)>>, version: Option<i64>) {
+        for ((sequence, mut lane), drawn) in self.sequences.iter_mut().zip(lanes).zip(drawn) {
+            for (slot, token) in lane.slots.split_off(sequence.slots.len()).into_iter().zip(drawn) {
+                match sequence.next_key().filter(|_| sequence.tokens_left > 0) {
+                    Some(key) => {
+                        sequence.slots.push(self.tree.name(slot, key));
+                        sequence.take(token, version);
+                    }
+                    None => self.tree.unreserve(slot),
+                }
+            }
+        }
+        self.retire();
     }
 
     pub fn schedule(&mut self) -> Plan {
@@ -158,15 +220,7 @@ impl Scheduler {
 
     /// Hands each ready sequence its token and logprob.
     pub fn deliver(&mut self, drawn: impl Iterator<Item = (usize, (u32, f32))>, version: Option<i64>) {
-        for (index, (id, logprob)) in drawn {
-            let sequence = &mut self.sequences[index];
-            let is_stop = sequence.stop_tokens.contains(&id);
-            sequence.tokens.push(id);
-            sequence.constraint.iter_mut().for_each(|constraint| constraint.advance(id));
-            sequence.tokens_left = if is_stop { 0 } else { sequence.tokens_left - 1 };
-            let finish = (sequence.tokens_left == 0).then_some(if is_stop { Finish::Stop } else { Finish::Length });
-            let _ = sequence.receiver.send(Ok(SampledToken::new(id, logprob.into(), version, finish)));
-        }
+        drawn.for_each(|(index, token)| self.sequences[index].take(token, version));
         self.retire();
     }
 
@@ -178,69 +232,4 @@ impl Scheduler {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Plays the model: a slot holds a hash of its whole context, and the next token follows from that hash.
-    /// Returns each prompt's reply, and how many tokens were computed.
-    fn simulate(scheduler: &mut Scheduler, cache: &mut [u64], prompts: &[Vec<u32>]) -> (Vec<Vec<u32>>, usize) {
-        let start = |prompt: &Vec<u32>| {
-            let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
-            scheduler.add(Sequence::new(SampleRequest::new(prompt.clone(), 6), None, sender));
-            receiver
-        };
-        let receivers: Vec<_> = prompts.iter().map(start).collect();
-        let mut computed = 0;
-        while !scheduler.is_idle() {
-            let plan = scheduler.schedule();
-            assert!(!plan.chunks.is_empty(), "the scheduler is stuck");
-            for Chunk { tokens, context } in &plan.chunks {
-                for (position, token) in (context.len() - tokens.len()..).zip(tokens) {
-                    let seen = context[..position].iter().fold(7u64, |hash, slot| hash.wrapping_mul(31) ^ cache[*slot]);
-                    cache[context[position]] = (seen ^ u64::from(*token)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-                    computed += 1;
-                }
-            }
-            let drawn = plan.ready.iter().map(|&Ready { sequence, token: (chunk, offset) }| {
-                let Chunk { tokens, context } = &plan.chunks[chunk];
-                (sequence, ((cache[context[context.len() - tokens.len() + offset]] >> 48) as u32, 0.0))
-            });
-            scheduler.deliver(drawn, None);
-        }
-        let reply = |mut it: tokio::sync::mpsc::UnboundedReceiver<anyhow::Result<SampledToken>>| {
-            std::iter::from_fn(|| Some(it.try_recv().ok()?.unwrap().id)).collect()
-        };
-        (receivers.into_iter().map(reply).collect(), computed)
-    }
-
-    fn with_room(prompts: &[Vec<u32>]) -> (Vec<Vec<u32>>, usize) {
-        simulate(&mut Scheduler::new(4096, 256, 4096), &mut [0; 4096], prompts)
-    }
-
-    #[test]
-    fn a_shared_prompt_is_computed_once() {
-        let (replies, computed) = with_room(&vec![Vec::from_iter(0..20); 8]);
-        assert!(replies.iter().all(|reply| reply.len() == 6));
-        assert_eq!(computed, 20 + 5);
-    }
-
-    #[test]
-    fn a_later_turn_computes_only_what_is_new() {
-        let (mut scheduler, mut cache) = (Scheduler::new(256, 8, 64), [0; 256]);
-        let (replies, _) = simulate(&mut scheduler, &mut cache, &[Vec::from_iter(0..20)]);
-        let second = (0..20).chain(replies[0].clone()).chain([1, 2, 3]).collect();
-        assert_eq!(simulate(&mut scheduler, &mut cache, &[second]).1, 1 + 3 + 5);
-    }
-
-    #[test]
-    fn a_small_cache_makes_sequences_wait_and_changes_no_reply() {
-        for seed in 0..200 {
-            let mut random = ChaCha8Rng::seed_from_u64(seed);
-            let mut prompt = || (0..random.random_range(1..14)).map(|_| random.random_range(0..2)).collect();
-            let prompts: Vec<Vec<u32>> = (0..12).map(|_| prompt()).collect();
-            let slots = random.random_range(19..50);
-            let mut scheduler = Scheduler::new(slots, random.random_range(1..13), random.random_range(1..20));
-            assert_eq!(simulate(&mut scheduler, &mut vec![0; slots], &prompts).0, with_room(&prompts).0, "seed {seed}");
-        }
-    }
-}
+mod tests;

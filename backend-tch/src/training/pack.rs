@@ -13,12 +13,12 @@ const MAX_OVERRUN: usize = 16;
 
 /// The tree's nodes in depth-first order. A node is an input token.
 #[derive(Default)]
-pub(super) struct Pack {
+pub(crate) struct Pack {
     pub tokens: Vec<u32>,
     pub positions: Vec<usize>,
     parents: Vec<Option<usize>>,
     /// In the order of their nodes.
-    pub targets: Vec<PackedTarget>,
+    pub(super) targets: Vec<PackedTarget>,
 }
 
 pub(super) struct PackedTarget {
@@ -31,7 +31,7 @@ pub(super) struct PackedTarget {
 }
 
 /// Splits rows into packs of about `budget` nodes. A row is never cut.
-pub(super) fn split(rows: &[Row], budget: usize) -> Vec<Pack> {
+pub(crate) fn split(rows: &[Row], budget: usize) -> Vec<Pack> {
     let inputs = |row: &Row| row.targets.iter().map(|target| target.position).max().unwrap_or(0);
     let mut sorted: Vec<_> = rows.iter().enumerate().map(|(at, row)| (&row.tokens[..inputs(row)], at)).collect();
     sorted.retain(|(tokens, _)| !tokens.is_empty());
@@ -78,7 +78,9 @@ impl Pack {
         let mut branches = nodes.chunk_by(|previous, node| self.parents[*node] == Some(*previous)).peekable();
         while let Some(branch) = branches.next() {
             let (first, mut count) = (branch[0], branch.len());
-            while let Some(next) = branches.next_if(|next| count + next.len() <= TILE_QUERIES) {
+            while let Some(next) =
+                branches.next_if(|next| attention.takes_tables() && count + next.len() <= TILE_QUERIES)
+            {
                 count += next.len();
             }
             // In depth-first order, whatever a run of nodes sees outside itself is an ancestor of its first.

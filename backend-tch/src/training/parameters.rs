@@ -9,7 +9,7 @@ use tch::Kind;
 
 use super::lora;
 use crate::model::tensors::{self, Tensors};
-use crate::model::{Adapter, Decoder, ModelConfig, adapter_names};
+use crate::model::{Adapter, Decoder, ModelConfig, adapter_names, place_side_by_side};
 use crate::placement::Placement;
 
 const ADAPTER_FILE: &str = "adapter_model.safetensors";
@@ -40,6 +40,10 @@ pub(crate) struct Parameters {
 }
 
 impl Parameters {
+    pub fn is_whole_model(&self) -> bool {
+        self.lora.is_none() && !self.tensors.is_empty()
+    }
+
     /// A copy that training does not change. A whole model takes the precision that it is computed in.
     pub fn snapshot(&self, kind: Kind) -> Result<Self> {
         let kind = if self.lora.is_some() { Kind::Float } else { kind };
@@ -74,13 +78,19 @@ impl Base {
     pub fn load(&mut self) -> Result<&Tensors> {
         Ok(match &mut self.tensors {
             Some(tensors) => tensors,
-            unloaded => unloaded.insert(self.source.load(&self.source.weight_files, self.placement)?),
+            unloaded => {
+                let mut tensors = self.source.load(&self.source.weight_files, self.placement)?;
+                if self.placement.fast.kernels {
+                    place_side_by_side(&self.source.config, &mut tensors)?;
+                }
+                unloaded.insert(tensors)
+            }
         })
     }
 
     pub fn decoder(&mut self, parameters: &Parameters) -> Result<Decoder> {
         let (config, placement) = (self.source.config.clone(), self.placement);
-        if parameters.lora.is_none() && !parameters.tensors.is_empty() {
+        if parameters.is_whole_model() {
             return Decoder::new(&config, placement, &parameters.tensors, None);
         }
         let adapter = parameters.lora.map(|lora| Adapter { tensors: &parameters.tensors, scale: lora::scale(lora) });

@@ -111,6 +111,12 @@ impl Vocabulary {
         encode(&self.tokenizer, text, true)
     }
 
+    /// The text that each token adds. One that ends inside a character leaves it to the next.
+    pub fn pieces(&self, ids: &[u32]) -> Vec<String> {
+        let mut stream = self.tokenizer.decode_stream(false);
+        ids.iter().map(|id| stream.step(*id).ok().flatten().unwrap_or_default()).collect()
+    }
+
     /// Leaves special tokens out.
     pub fn decode(&self, ids: &[u32]) -> Result<String, ApiError> {
         let shown: Vec<u32> = ids.iter().copied().filter(|id| !self.special_ids.contains(id)).collect();

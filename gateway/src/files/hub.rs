@@ -11,13 +11,14 @@ pub struct ModelFiles {
     name: String,
     /// `None` for a folder.
     repository: Option<HFRepository<RepoTypeModel>>,
+    is_offline: bool,
 }
 
 impl ModelFiles {
     /// A folder wins over a hub model of the same name.
     pub fn new(name: &str) -> Result<Self> {
         if Path::new(name).is_dir() {
-            return Ok(Self { name: name.into(), repository: None });
+            return Ok(Self { name: name.into(), repository: None, is_offline: true });
         }
         let is_word = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -27,7 +28,12 @@ impl ModelFiles {
             bail!("model `{name}` is neither a folder nor a hub name such as Qwen/Qwen3-8B");
         }
         let (owner, model) = hf_hub::split_id(name);
-        Ok(Self { name: name.into(), repository: Some(HFClient::new()?.model(owner, model)) })
+        Ok(Self { name: name.into(), repository: Some(HFClient::new()?.model(owner, model)), is_offline: is_offline() })
+    }
+
+    /// Finds only what is on this machine.
+    pub(crate) fn offline(self) -> Self {
+        Self { is_offline: true, ..self }
     }
 
     /// The name or folder, as it was given.
@@ -50,7 +56,7 @@ impl ModelFiles {
         };
         let fetch = |cached| repository.download_file().filename(file).local_files_only(cached).send();
         let found = match fetch(true).await {
-            Err(HFError::LocalEntryNotFound { .. }) if !is_offline() => {
+            Err(HFError::LocalEntryNotFound { .. }) if !self.is_offline => {
                 if file.ends_with(".safetensors") {
                     tracing::info!("downloading {file} of {}", self.name);
                 }

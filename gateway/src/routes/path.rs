@@ -27,6 +27,7 @@ const ROUTE_WORDS: [&str; 11] = [
 pub(crate) enum Route {
     Health,
     OpenApi,
+    ViewerFile,
     Inference(Target),
     Management(Management),
 }
@@ -78,6 +79,7 @@ pub(crate) enum Management {
     PolicyTokens,
     WorkerHealth,
     Metrics,
+    Viewer(String),
     Reload,
     Flush,
     WeightVersion,
@@ -89,6 +91,8 @@ pub(crate) fn parse(method: &Method, path: &str) -> Result<Route> {
     let management = match (method.as_str(), path) {
         ("GET" | "HEAD", "/health") => return Ok(Route::Health),
         ("GET", "/openapi.json") => return Ok(Route::OpenApi),
+        ("GET", _) if let Some(what) = path.strip_prefix("/ui/api/") => Viewer(what.into()),
+        ("GET", _) if path == "/ui" || path.starts_with("/ui/") => return Ok(Route::ViewerFile),
         ("GET", "/health/workers") => WorkerHealth,
         ("GET", "/episodes") => Episodes,
         ("GET", "/metrics") => Metrics,

@@ -49,7 +49,7 @@ impl TrainConfig {
             ("workflow.max_failed_fraction", Some(workflow.max_failed_fraction), 0.0, 1.0),
             ("local.micro_batch_tokens", local.micro_batch_tokens.and_then(count), 1.0, MOST),
             ("remote.retry_s", Some(remote.retry_s), 0.0, MOST),
-            ("local.kv_cache_gb", Some(local.kv_cache_gb), TINY, 4096.0),
+            ("local.kv_cache_gb", local.kv_cache_gb, TINY, 4096.0),
             ("local.max_sequences", count(local.max_sequences), 1.0, 65536.0),
         ];
         for (key, value, least, most) in ranges {

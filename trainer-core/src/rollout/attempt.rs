@@ -102,7 +102,9 @@ impl Runner {
             Err(failure) => return Ok(Err(failure)),
         };
         let calls = traces.into_iter().filter(|trace| trace.status == TraceStatus::Complete);
-        let calls = calls.map(|trace| enrich::Call::from_trace(trace, for_training)).collect::<Result<_>>()?;
+        let calls = calls
+            .map(|trace| enrich::Call::from_trace(trace, for_training && !self.tolerates_untrainable))
+            .collect::<Result<_>>()?;
         Ok(enrich::enrich(&mut episode, calls).map(|()| episode).map_err(Failure::from))
     }
 

@@ -12,6 +12,9 @@ use super::{RunFolder, last_checkpoint, numbered, tensorboard};
 use crate::episode::Episode;
 use crate::metrics::Metrics;
 
+/// Of the files in `episodes/`.
+pub(super) const LOG_PREFIXES: [&str; 3] = ["step-", "val-step-", "skipped-step-"];
+
 impl RunFolder {
     fn metrics_file(&self) -> PathBuf {
         self.path.join("metrics.jsonl")
@@ -35,7 +38,7 @@ impl RunFolder {
         metrics.set_len(kept_bytes)?;
         fs::create_dir_all(self.events.parent().unwrap_or(&self.path))?;
         fs::write(&self.events, events)?;
-        for prefix in ["step-", "val-step-", "skipped-step-"] {
+        for prefix in LOG_PREFIXES {
             let mut all = numbered(&self.path.join("episodes"), prefix, ".jsonl")?.into_iter();
             all.try_for_each(|(logged, path)| if is_kept(logged) { Ok(()) } else { fs::remove_file(path) })?;
         }

@@ -12,7 +12,7 @@ use crate::progress::Phase;
 use crate::run_folder::RunFolder;
 use crate::saved_model;
 
-/// The model that an evaluation's agent talks to.
+/// The model that the agent talks to in an evaluation or a check.
 #[non_exhaustive]
 pub enum Subject<'a> {
     /// `model.name` on a backend. It may also be a checkpoint or a run's folder.
@@ -47,7 +47,7 @@ impl AgentTrainer {
         };
         folder.start(&self.config, None)?;
         let (gateway, client) = host::embed(&self.config, &folder, settings).await?;
-        let runner = self.runner(client, &folder);
+        let runner = Arc::new(self.runner(client, &folder));
         policy.into_iter().for_each(|policy| gateway.set_policy(policy));
         let rollouts = validation::roll_out(&runner, &tasks, 0).await;
         gateway.shutdown().await;

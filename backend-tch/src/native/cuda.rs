@@ -1,0 +1,132 @@
+//! Calls into `native/shim.cpp`. In a build without it, each of them is an error.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr::null_mut;
+
+use anyhow::{Result, bail};
+use tch::Tensor;
+
+pub(crate) const IS_BUILT: bool = cfg!(cuda_shim);
+pub(crate) const NOT_BUILT: &str = "this build has no CUDA shim; it needs a CUDA libtorch and the CUDA headers";
+
+type Pointer = *mut c_void;
+
+macro_rules! shim {
+    ($($(#[$meta:meta])* fn $name:ident($($argument:ident: $kind:ty),*);)*) => {$(
+        #[cfg(cuda_shim)]
+        unsafe extern "C" {
+            $(#[$meta])*
+            fn $name($($argument: $kind),*) -> *const c_char;
+        }
+
+        #[cfg(not(cuda_shim))]
+        $(#[$meta])*
+        unsafe fn $name($(_: $kind),*) -> *const c_char {
+            c"this build has no CUDA shim".as_ptr()
+        }
+    )*};
+}
+
+shim! {
+    fn rllm_use_device(index: i32, with_own_stream: bool);
+    fn rllm_memory(available: &mut i64, peak: &mut i64);
+    fn rllm_flash_attention(inputs: *const *const c_void, most_queries: i64, most_keys: i64, output: &mut Pointer);
+    fn rllm_graph_begin(graph: &mut Pointer);
+    fn rllm_graph_end(graph: Pointer);
+    fn rllm_graph_replay(graph: Pointer);
+    fn rllm_graph_free(graph: Pointer);
+    #[cfg(test)]
+    fn rllm_compile(source: *const c_char, capability: i32);
+    fn rllm_load(source: *const c_char, module: &mut Pointer);
+    fn rllm_launch(module: Pointer, name: *const c_char, grid: &[u32; 3], threads: u32, arguments: &Arguments);
+}
+
+fn check(message: *const c_char) -> Result<()> {
+    if !message.is_null() {
+        // SAFETY: the shim keeps its message until this thread's next call.
+        bail!("{}", unsafe { CStr::from_ptr(message) }.to_string_lossy());
+    }
+    Ok(())
+}
+
+/// Makes it the calling thread's device, which all else here works on.
+pub(crate) fn use_device(index: usize, with_own_stream: bool) -> Result<()> {
+    // SAFETY: it takes plain values.
+    check(unsafe { rllm_use_device(index as i32, with_own_stream) })
+}
+
+/// The bytes that could still be allocated, and the most that were at once.
+pub(crate) fn memory() -> Result<(usize, usize)> {
+    let (mut available, mut peak) = (0, 0);
+    // SAFETY: it writes two integers.
+    check(unsafe { rllm_memory(&mut available, &mut peak) }).map(|()| (available as usize, peak as usize))
+}
+
+/// Causal and aligned at the end. The inputs are queries, keys, values, and the offsets of each segment's queries and keys.
+pub(crate) fn flash_attention(inputs: [&Tensor; 5], most_queries: i64, most_keys: i64) -> Result<Tensor> {
+    let (inputs, mut output) = (inputs.map(|tensor| tensor.as_ptr().cast()), null_mut());
+    // SAFETY: tch's pointers are to `at::Tensor`s, and it takes over the one that the shim makes with `new`.
+    unsafe {
+        check(rllm_flash_attention(inputs.as_ptr(), most_queries, most_keys, &mut output))?;
+        Ok(Tensor::from_ptr(output.cast()))
+    }
+}
+
+/// Recorded work. Whoever keeps one must keep every tensor that the work used and did not make.
+pub(crate) struct Graph(Pointer);
+
+impl Graph {
+    /// Records `work` without running it.
+    pub fn capture(work: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let mut graph = Self(null_mut());
+        // SAFETY: the shim makes the graph, and it is freed only when this is dropped.
+        check(unsafe { rllm_graph_begin(&mut graph.0) })?;
+        let recorded = work();
+        // SAFETY: as above.
+        recorded.and(check(unsafe { rllm_graph_end(graph.0) })).map(|()| graph)
+    }
+
+    pub fn replay(&self) -> Result<()> {
+        // SAFETY: the graph is whole, and its owner keeps its tensors.
+        check(unsafe { rllm_graph_replay(self.0) })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: it is null or ours, and is not used again.
+        unsafe { rllm_graph_free(self.0) };
+    }
+}
+
+/// What every kernel takes.
+#[repr(C)]
+pub(crate) struct Arguments {
+    pub tensors: [Pointer; 10],
+    pub sizes: [i64; 6],
+    pub scalar: f32,
+}
+
+/// Compiled kernels, which stay loaded.
+pub(crate) struct Module(Pointer);
+
+impl Module {
+    pub fn load(source: &str) -> Result<Self> {
+        let (source, mut module) = (CString::new(source)?, null_mut());
+        // SAFETY: it reads a string and writes a handle.
+        check(unsafe { rllm_load(source.as_ptr(), &mut module) }).map(|()| Self(module))
+    }
+
+    pub fn launch(&self, name: &CStr, grid: [u32; 3], threads: u32, arguments: &Arguments) -> Result<()> {
+        // SAFETY: the arguments are copied. `kernels.rs`, the only caller, gives tensors of the shapes that each kernel reads.
+        check(unsafe { rllm_launch(self.0, name.as_ptr(), &grid, threads, arguments) })
+    }
+}
+
+/// Compiles for a GPU of that compute capability, without one.
+#[cfg(test)]
+pub(crate) fn compile(source: &str, capability: i32) -> Result<()> {
+    let source = CString::new(source)?;
+    // SAFETY: it reads a string.
+    check(unsafe { rllm_compile(source.as_ptr(), capability) })
+}

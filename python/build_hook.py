@@ -1,0 +1,37 @@
+"""Builds both commands with cargo, against the torch that pip has fetched, and puts them into the wheel."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+def libtorch() -> str:
+    found = importlib.util.find_spec("torch")
+    if found is None or found.origin is None:
+        raise RuntimeError("building needs torch; let pip isolate the build, or set LIBTORCH")
+    return str(Path(found.origin).parent)
+
+
+class CargoHook(BuildHookInterface[Any, Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if shutil.which("cargo") is None:
+            raise RuntimeError("building needs Rust 1.95 and a C++ compiler; see https://rustup.rs")
+        target = Path(self.root, os.environ.get("CARGO_TARGET_DIR", "target"))
+        variables = {
+            "CARGO_TARGET_DIR": str(target),
+            "LIBTORCH": os.environ.get("LIBTORCH") or libtorch(),
+            "RLLM_INSTALLED_LIBTORCH": "$ORIGIN/../../torch",
+        }
+        # As `make build` does, so that the two share what is compiled.
+        build = "cargo build --locked --release --workspace --features local --bins --examples"
+        subprocess.run(build.split(), cwd=self.root, env=os.environ | variables, check=True)
+        for command in ("rllm-gateway", "rllm-train"):
+            build_data["force_include"][str(target / "release" / command)] = f"rllm_train/bin/{command}"
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}

@@ -1,0 +1,57 @@
+"""The commands, installed outside the checkout, train a step with no variable set."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT, read_jsonl
+from tinker_servers import TinkerServer
+
+# Cargo builds in a fresh folder otherwise.
+BUILD = os.environ | {"CARGO_TARGET_DIR": str((ROOT / os.environ.get("CARGO_TARGET_DIR", "target")).resolve())}
+
+
+def assert_trains_the_demo(commands, folder, *flags):
+    def run(*words):
+        return subprocess.run(words, env={}, cwd=folder, check=True, capture_output=True, text=True).stdout
+
+    assert run(commands / "rllm-gateway", "--version") == "rllm-gateway 0.1.0\n"
+    run(commands / "rllm-train", "demo", "--max-steps=1", "--output=run", *flags)
+    assert read_jsonl(folder / "run/metrics.jsonl")[1]["tokens/trained"] > 0
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip(source, tiny_model, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    package = max(ROOT.glob("dist/*.whl"), key=os.path.getmtime) if source == "wheel" else f"git+file://{ROOT}"
+    subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", package], env=BUILD, check=True)
+    assert_trains_the_demo(tmp_path / "venv/bin", tmp_path, "--model", tiny_model())
+    (command,) = tmp_path.glob("venv/lib/*/site-packages/rllm_train/bin/rllm-train")
+    libraries = subprocess.run(["ldd", command], env={}, capture_output=True, text=True).stdout
+    assert f"libtorch.so => {tmp_path}/venv" in libraries
+    # The next needs its room.
+    subprocess.run(["rm", "-r", tmp_path / "venv"], check=True)
+
+
+def test_cargo_gives_the_gateway_and_the_remote_trainer_without_libtorch(tiny_model, tmp_path):
+    variables = {name: value for name, value in BUILD.items() if name != "LIBTORCH"}
+    # A wheel's build leaves commands that look for libtorch in site-packages.
+    subprocess.run(["make", "build"], cwd=ROOT, check=True)
+    server = TinkerServer(tiny_model(), tmp_path / "served")
+    install = [
+        "cargo",
+        "install",
+        "--locked",
+        "--git",
+        f"file://{ROOT}",
+        "--root",
+        tmp_path,
+        "rllm-gateway",
+        "rllm-train",
+    ]
+    subprocess.run(install, env=variables | {"CARGO_TARGET_DIR": str(tmp_path / "target")}, check=True)
+    assert b"torch" not in subprocess.run(["ldd", tmp_path / "bin/rllm-train"], capture_output=True).stdout
+    assert_trains_the_demo(
+        tmp_path / "bin", tmp_path, "--model", tiny_model(), "--backend=remote", f"--base-url={server.url}"
+    )

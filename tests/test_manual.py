@@ -1,0 +1,79 @@
+"""The manual's commands and links, so that they cannot drift. The table of settings has a test in trainer-core."""
+
+import functools
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from harness import BIN, ROOT, SMOLLM2, read_jsonl
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@functools.cache
+def help_of(*command):
+    return subprocess.run([BIN / command[0], *command[1:], "--help"], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_flags_keys_files_and_links_exist(page):
+    text, reference = page.read_text(), (ROOT / "docs/configuration.md").read_text()
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines() + re.findall(r"`([^`\n]+)`", text)
+    for line in lines:
+        if found := re.search(r"(?:^|[ /])(rllm-(?:train|gateway)) (.*)", "" if "install" in line else line):
+            words = shlex.split(found[2], comments=True)
+            usage = help_of(found[1], *words[:1] if words and words[0].isalpha() else [])
+            assert all(re.search(rf"{word}\b", usage) for word in words if re.fullmatch("--[a-z-]+", word)), line
+        if found := re.match(r"make ([a-z-]+)", line):
+            assert f"\n{found[1]}:" in (ROOT / "Makefile").read_text(), line
+        for key in re.findall(
+            r"(?<![\w./-])(?:algorithm|data|local|remote|sampling|training|workflow)\.(?!json)[a-z_]+", line
+        ):
+            assert f"| `{key}" in reference, line
+        for path in re.findall(r"(?<![\w/])(?:benches|configs|flows|tests)/[\w/.-]+\.\w+", line):
+            assert "NAME" in path or (ROOT / path).exists(), line
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def run_readme_block(marker, folder, model):
+    """Runs the block that holds `marker` as it stands, apart from a tiny model and a free port."""
+    (script,) = [block for block in blocks(ROOT / "README.md", "sh") if marker in block]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    (folder / "flows").symlink_to(ROOT / "flows")
+    path = os.pathsep.join([str(BIN), os.path.dirname(sys.executable), os.environ["PATH"]])
+    variables = os.environ | {"PATH": path, "RLLM_GATEWAY_PORT": port}
+    script = script.replace(SMOLLM2, str(model)).replace("9090", port).replace("--max-steps 10", "--max-steps 2")
+    shell = subprocess.Popen(["bash", "-ec", script], cwd=folder, env=variables, start_new_session=True)
+    try:
+        assert shell.wait(200) == 0
+    finally:
+        subprocess.run(["kill", f"-{signal.SIGKILL}", "--", f"-{shell.pid}"], capture_output=True)
+    (metrics,) = folder.glob("runs/*/*/metrics.jsonl")
+    return read_jsonl(metrics)
+
+
+def test_the_readmes_standalone_example_runs(tiny_model, tmp_path):
+    assert [step["episodes/total"] for step in run_readme_block("sums.sh", tmp_path, tiny_model())] == [64, 64]
+
+
+def test_the_readmes_own_agent_runs(tiny_model, tmp_path):
+    (tmp_path / "agent.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    (step,) = run_readme_block("agent.py", tmp_path, tiny_model())
+    assert (step["calls/total"], step["episodes/failed"]) == (8, 0)
+
+
+@pytest.mark.parametrize("command", ["rllm-gateway", "rllm-train"])
+def test_completions_are_a_script_that_bash_takes(command):
+    script = subprocess.run([BIN / command, "completions", "bash"], capture_output=True, text=True).stdout
+    assert subprocess.run(["bash", "-c", f"{script}\ncomplete -p {command}"], capture_output=True).returncode == 0
