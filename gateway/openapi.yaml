@@ -134,7 +134,8 @@ paths:
       responses: *object
   /ui:
     get:
-      tags: [management]
+      tags: [viewer]
+      security: []
       summary: The viewer's page. It needs no key itself, and asks for the admin key to read with
       responses:
         "200": {description: The page, content: {text/html: {}}}

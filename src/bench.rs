@@ -42,7 +42,7 @@ pub(crate) struct Bench {
     /// The first step warms up, and the figures are the medians of the others
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u16).range(2..))]
     max_steps: u16,
-    /// Then run the same workload on TRL, with this Python
+    /// Also run the same workload on TRL, with this Python
     #[arg(long, value_name = "PYTHON", conflicts_with = "turns")]
     trl: Option<PathBuf>,
     /// Any setting, such as model.lora_rank=null or local.fast_paths=[kernels,graphs,flash_attention]
@@ -106,6 +106,11 @@ impl Bench {
             .map(|index| format!("{}\n", json!({"prompt": [{"role": "user", "content": workload.prompt(index)}]})));
         std::fs::write(folder.join("tasks.jsonl"), tasks.collect::<String>())?;
 
+        // First, since libtorch never gives the GPU's memory back while this process lasts.
+        let theirs = match &self.trl {
+            Some(python) => Some(self.run_trl(python, folder, &config).await?),
+            None => None,
+        };
         let trainer = AgentTrainer::new(config.clone(), workload.clone()).evaluator(workload);
         if trainer.progress(terminal.clone()).stop_on(stop).train(&Backends).await?.interrupted {
             return Ok(crate::signals::INTERRUPTED);
@@ -113,8 +118,7 @@ impl Bench {
         terminal.finish();
         let ours = Steps::read(&folder.join("run"))?;
         terminal.print(&self.report(&ours));
-        if let Some(python) = &self.trl {
-            let theirs = self.run_trl(python, folder, &config).await?;
+        if let Some(theirs) = theirs {
             let (seconds, peak) = (theirs.median("time/step_s"), theirs.median("peak_bytes") / 1e9);
             let ratio = seconds / ours.median("time/step_s");
             terminal.print(&format!(

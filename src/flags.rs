@@ -115,9 +115,15 @@ settings! {
 impl Settings {
     pub fn resolve(&self) -> Result<TrainConfig> {
         let config = self.over(TrainConfig::builder())?;
-        match config.saved_settings().filter(|_| config.resume) {
-            Some(saved) => self.over(TrainConfig::builder().file(saved)),
-            None => Ok(config),
+        let saved = config.saved_settings().filter(|_| config.resume);
+        let base = || saved.iter().fold(TrainConfig::builder(), ConfigBuilder::file);
+        let config = self.over(base())?;
+        // As a setting it is saved, so a resume without the variable cannot take the key to the hosted service.
+        match std::env::var("TINKER_BASE_URL") {
+            Ok(url) if config.backend == BackendKind::Remote && !url.is_empty() => {
+                self.over(base().set("remote.base_url", url))
+            }
+            _ => Ok(config),
         }
     }
 

@@ -2,9 +2,11 @@
 
 import re
 import subprocess
+import time
 
 import pytest
 from harness import ROOT, TRAIN
+from services import serve
 from tinker_servers import TinkerServer
 
 
@@ -31,13 +33,22 @@ def test_an_agent_that_ignores_the_base_url(run, agent):
     assert ("api.openai.com" in said["failures"]) == ("exit" in agent)
 
 
+def test_an_agent_that_never_waits_for_its_reply(run):
+    agent = """sh -c 'curl -sm 0.5 -d "$0" $OPENAI_BASE_URL/chat/completions; true' '{"messages": []}'"""
+    with serve(lambda **_: time.sleep(2)) as url:
+        status, said = check(run, agent=agent, base_url=url, group_size=2)
+    assert status == 1 and said["agent"].startswith("FAIL the agent left every call")
+
+
 def test_a_constant_reward(run):
     status, said = check(run, evaluator="echo 0.5")
     assert status == 1 and said["rewards"].startswith("FAIL the reward is constant: 0.5 in every rollout of 16 groups")
 
 
 def test_a_reward_that_depends_only_on_the_task(run, script):
-    status, said = check(run, evaluator=script('print(given["task"]["metadata"]["answer"])'), group_size=2)
+    status, said = check(
+        run, "algorithm.kl_beta=0.01", evaluator=script('print(given["task"]["metadata"]["answer"])'), group_size=2
+    )
     assert status == 1 and "every advantage is 0" in said["rewards"]
 
 

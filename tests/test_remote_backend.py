@@ -51,6 +51,11 @@ def test_the_same_settings_give_the_same_run_on_both_backends(run, remote, setti
     assert_same_weights(remote, run)
 
 
+def test_a_reply_that_fills_the_context_can_still_be_scored_by_the_base_model(remote, tiny_model, tmp_path):
+    cramped = TinkerServer(tiny_model(), tmp_path / "cramped", "local.kv_cache_gb=0.00004")
+    assert remote.train("algorithm.kl_beta=0.1", base_url=cramped.url, max_tokens=500, max_steps=1).series("kl")
+
+
 def test_it_learns_while_rollouts_overlap_with_updates(remote):
     remote.train("algorithm.max_staleness=1", max_steps=24, batch_size=4, group_size=8, max_tokens=8)
     rewards = remote.series("reward/mean")
@@ -152,7 +157,8 @@ def test_the_key_is_exchanged_for_a_token_which_is_renewed_when_it_is_refused(re
 
     with go_between(server.url, want_tokens) as url:
         remote.train(base_url=None, env={"TINKER_API_KEY": "tml-key", "TINKER_BASE_URL": url})
-    assert len(tokens) == 3 and "tml-key" not in (remote.output / "config.yaml").read_text()
+    saved = (remote.output / "config.yaml").read_text()
+    assert len(tokens) == 3 and "tml-key" not in saved and url in saved
 
 
 def test_mistakes_fail_at_once(remote, tiny_model, tmp_path):

@@ -92,6 +92,7 @@ def test_launched_rollouts_train_as_they_do_through_an_embedded_gateway(run, gat
     embedded = Run(tmp_path / "embedded", **run.flags).train("sampling.val_temperature=0", **settings)
     run.train("sampling.val_temperature=0", gateway=gateway.url, **settings)
     assert run.series("reward/mean") == embedded.series("reward/mean")
+    assert "lose its agent" in run.attempt("--resume", "agent=null", "data.val=null", gateway=gateway.url).stderr
     assert run.series("val/reward_mean") == embedded.series("val/reward_mean")
     assert relative_error(saved_weights(run.checkpoint(2)), saved_weights(embedded.checkpoint(2))) < 1e-3
 
@@ -283,7 +284,34 @@ def test_calls_wait_for_the_trainer_up_to_a_limit_also_after_a_restart(pulling, 
     assert [it["healthy"] for it in policies(gateway)] == [False]
     reply = gateway.chat()
     assert reply.status_code == 503 and "policy_timeout" in reply.text
-    assert policies(gateway) == []
+    assert policies(gateway) == [] and [trace["status"] for trace in gateway.traces(status="all")] == ["failed"]
+
+
+def test_another_database_for_a_while_trains_nothing_twice_and_reuses_no_version(pulling, gateway):
+    def restart(database):
+        gateway.kill()
+        gateway.database = gateway.folder / database
+        gateway.start(gateway.port)
+        wait_for_policy(gateway)
+
+    trainer = pulling.start("algorithm.max_staleness=3", max_steps=3, save_freq=2)
+    wait_for_policy(gateway)
+    for step, database in enumerate(["other.db", "traces.db"], start=1):
+        play_step(gateway, str(step))
+        pulling.wait_for_step(step)
+        restart(database)
+    play_step(gateway, "3")
+    assert trainer.wait(30) == 0
+    assert [{episode["id"][0] for episode in pulling.episodes(step)} for step in (1, 2, 3)] == [{"1"}, {"2"}, {"3"}]
+
+    shutil.rmtree(pulling.checkpoint(3))
+    gateway.kill()
+    gateway.database = gateway.folder / "empty.db"
+    gateway.start(gateway.port)
+    pulling.start("--resume", max_steps=3)
+    wait_for_policy(gateway)
+    play(gateway, "later")
+    assert gateway.traces("later")[0]["weight_version"] > pulling.series("weight_version")[-1] + 1
 
 
 def test_a_gateway_that_is_told_to_stop_finishes_the_policys_replies(pulling, gateway):

@@ -12,9 +12,10 @@ mod transport;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use rllm_gateway::Sampler;
+use rllm_trainer_core::config::ServerKind;
 use rllm_trainer_core::internal::RemoteCheckpoint;
 use rllm_trainer_core::{Backend, BackendProvider, TrainConfig};
 
@@ -42,6 +43,10 @@ impl BackendProvider for RemoteProvider {
     async fn open_sampler(&self, config: &TrainConfig, checkpoint: Option<&Path>) -> Result<Arc<dyn Sampler>> {
         let (session, snapshot) = match checkpoint {
             Some(_) => {
+                ensure!(
+                    config.remote.server != ServerKind::Verl,
+                    "verl has one model for all its clients, so loading a checkpoint would undo a run that is training there"
+                );
                 let model = open_model(config, checkpoint).await?;
                 (Arc::clone(&model.session), model.snapshot().await?)
             }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 pub(crate) const PROTOBUF: &str = "application/x-protobuf";
 /// Of one tensor, so that a sparse one cannot ask for any amount of memory.
 const MAX_ELEMENTS: usize = 1 << 24;
+const MAX_DATUMS: usize = 1 << 16;
 
 /// Our server sets this client flag. It then takes `temperature` in a loss's config, `alpha` in a LoRA config,
 /// `prompt_logprobs_temperature` in a sample request, and seeds of 64 bits.
@@ -98,6 +99,7 @@ impl Tensor {
 fn collect_data(data: impl Iterator<Item = Result<Datum>>) -> Result<Vec<Datum>> {
     let mut elements = 0;
     let counted = data.enumerate().map(|(index, datum)| {
+        ensure!(index < MAX_DATUMS, "a request may have {MAX_DATUMS} datums");
         let datum = datum.with_context(|| format!("datum {index}"))?;
         elements += datum.inputs.values().map(|tensor| tensor.values.len()).sum::<usize>();
         ensure!(elements <= 2 * MAX_ELEMENTS, "a request's tensors may have {} elements in all", 2 * MAX_ELEMENTS);
@@ -120,9 +122,9 @@ mod tests {
         let data = vec![Datum { tokens: vec![1, 2], inputs }; 2];
         let pass = Pass { data, loss: "ppo".into(), config: [("beta".into(), 0.5)].into(), forward_only: true };
         let request = proto::PassRequest::decode(&*proto::encode_pass(&pass, "m", 7)).unwrap();
-        assert_eq!((request.seq_id, request.pass().unwrap()), (7, pass.clone()));
+        assert_eq!(request.pass().unwrap(), pass);
         let request: json::PassRequest = serde_json::from_value(json::encode_pass(&pass, "m", 7)).unwrap();
-        assert_eq!((request.seq_id, request.pass(true).unwrap()), (7, pass));
+        assert_eq!(request.pass(true).unwrap(), pass);
 
         let outputs = [Tensor::floats([-1.5]), matrix, Tensor::floats([])].map(|it| [("logprobs".into(), it)].into());
         let scores = Scores { outputs: outputs.into(), metrics: [("loss:sum".into(), 2.0)].into() };

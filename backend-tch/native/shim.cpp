@@ -1,9 +1,9 @@
 // What tch lacks on CUDA: streams, graphs, flash attention, memory figures, and kernels that are compiled at run time.
 // Each function returns null, or the message of what went wrong.
 
+#include <ATen/Context.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/_flash_attention_forward.h>
-#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda.h>
@@ -67,9 +67,11 @@ extern "C" {
 // For the calling thread. A graph cannot be captured on the default stream.
 const char* rllm_use_device(int index, bool with_own_stream) {
     return guarded([&] {
-        c10::cuda::set_device(index);
-        // The driver's functions need the context that a first allocation makes.
-        at::empty({1}, at::Device(at::kCUDA, index));
+        at::globalContext().lazyInitDevice(c10::DeviceType::CUDA);
+        // Forced, which gives this thread the context that the driver's functions need.
+        c10::cuda::set_device(index, true);
+        // cuDNN builds a plan for each new length, and ours change all the time.
+        at::globalContext().setSDPUseCuDNN(false);
         if (with_own_stream) c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(false, index));
     });
 }
@@ -96,6 +98,9 @@ const char* rllm_flash_attention(const at::Tensor* const* inputs, int64_t most_q
 
 const char* rllm_graph_begin(at::cuda::CUDAGraph** graph) {
     return guarded([&] {
+        // A capture cannot use, or free, the blocks that the allocator has cached.
+        c10::cuda::device_synchronize();
+        c10::cuda::CUDACachingAllocator::emptyCache();
         auto made = std::make_unique<at::cuda::CUDAGraph>();
         made->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
         *graph = made.release();

@@ -1,13 +1,13 @@
 //! The thread that owns every tensor. Plain vectors cross its channel.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rllm_gateway::SampleRequest;
 use rllm_trainer_core::internal::Lora;
 use rllm_trainer_core::{Adam, Batch, Logprobs, Loss, TrainConfig};
@@ -19,9 +19,9 @@ use crate::native::cuda;
 use crate::placement::Placement;
 use crate::sampling::{Order, Receiver, SamplingEngine};
 use crate::threads::Threads;
-use crate::training::Scorer;
 use crate::training::optimizer::{self, AdamW};
 use crate::training::parameters::{Base, ModelSource, Parameters};
+use crate::training::{Pack, Scorer};
 use crate::{native, training};
 
 /// Calls come in bursts. After a first one, we wait for a pause this long, so that they start in the same step.
@@ -57,6 +57,8 @@ pub(crate) struct Engine {
     pub weights: HashMap<WeightsId, Rc<Parameters>>,
     /// Of the weights that are being trained.
     optimizers: HashMap<WeightsId, AdamW>,
+    /// Those whose gradient holds part of a batch, which must not be applied.
+    spoilt: HashSet<WeightsId>,
     pub sampling: SamplingEngine,
     token_budget: usize,
     threads: Threads,
@@ -82,6 +84,7 @@ impl Engine {
             base,
             weights: HashMap::from([(BASE, Rc::default())]),
             optimizers: HashMap::new(),
+            spoilt: HashSet::new(),
             token_budget,
             threads: Threads::new(),
         })
@@ -150,6 +153,7 @@ impl Engine {
     pub fn free(&mut self, id: WeightsId) {
         self.weights.remove(&id);
         self.optimizers.remove(&id);
+        self.spoilt.remove(&id);
     }
 
     pub fn score(&mut self, id: WeightsId, batch: &Batch, loss: Option<Loss>) -> Result<Logprobs> {
@@ -157,8 +161,7 @@ impl Engine {
         let weights = self.get(id)?;
         let scored = self.score_packs(&weights, batch, loss);
         if scored.is_err() && loss.is_some() {
-            // Half a batch's gradient must not reach a later step.
-            optimizer::clear_gradients(&weights.tensors)?;
+            self.spoilt.insert(id);
         }
         scored.map_err(|error| explain(error, "`local.micro_batch_tokens` or `local.kv_cache_gb`"))
     }
@@ -169,7 +172,7 @@ impl Engine {
         for pack in training::split(&batch.rows, self.token_budget) {
             self.threads.adapt();
             let (tokens, longest) = (pack.tokens.len(), pack.positions.iter().max().map_or(0, |last| last + 2));
-            let recompute = self.make_room(tokens, loss.is_some());
+            let recompute = self.make_room(&pack, loss.is_some());
             let mut scorer = Scorer { decoder: &decoder, batch, pack: &pack, logprobs: &mut logprobs };
             let scored = match loss {
                 Some(loss) => scorer.forward_backward(loss, recompute),
@@ -180,10 +183,14 @@ impl Engine {
         Ok(logprobs)
     }
 
-    /// Takes the sampler's memory if a pass over `tokens` needs it. Returns whether it must recompute its layers too.
-    fn make_room(&mut self, tokens: usize, has_backward: bool) -> bool {
-        let placement = self.base.placement;
-        let needed = footprint(&self.base).training_bytes(tokens, training::logits_per_chunk(placement), !has_backward);
+    /// Takes the sampler's memory if a pass over `pack` needs it. Returns whether it must recompute its layers too.
+    fn make_room(&mut self, pack: &Pack, has_backward: bool) -> bool {
+        let (placement, tokens) = (self.base.placement, pack.tokens.len());
+        let needed = footprint(&self.base).training_bytes(
+            (tokens, pack.keys()),
+            training::logits_per_chunk(placement),
+            !has_backward,
+        );
         let is_short = || available_memory(placement).map(|available| needed > available);
         // On a CPU, an idle sampler is about to get new weights, and has nothing worth keeping.
         if is_short().unwrap_or(has_backward && self.sampling.is_idle() && !placement.device.is_cuda()) {
@@ -194,6 +201,10 @@ impl Engine {
 
     pub fn optim_step(&mut self, id: WeightsId, adam: Adam) -> Result<f64> {
         let weights = self.get(id)?;
+        if self.spoilt.remove(&id) {
+            optimizer::clear_gradients(&weights.tensors)?;
+            bail!("a backward pass since the last step failed part of the way, so the whole gradient was dropped");
+        }
         self.optimizers.get_mut(&id).context("those weights are not being trained")?.step(&weights.tensors, adam)
     }
 

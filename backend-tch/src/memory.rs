@@ -31,11 +31,13 @@ impl Footprint<'_> {
     }
 
     /// A generous bound on what a backward pass over `tokens` holds, beside `logits` at a time.
-    pub fn training_bytes(self, tokens: usize, logits: usize, recompute: bool) -> usize {
+    /// `keys` counts a shared prefix once for each branch, since each gets a copy of it.
+    pub fn training_bytes(self, (tokens, keys): (usize, usize), logits: usize, recompute: bool) -> usize {
         let ModelConfig { hidden, intermediate, heads, head_dim, layers, .. } = *self.model;
-        let in_a_layer = (8 * hidden + 6 * heads * head_dim + 5 * intermediate) as usize;
-        let kept = if recompute { hidden as usize } else { in_a_layer };
-        tokens * (layers * kept + 2 * in_a_layer) * self.element_bytes + 5 * logits * size_of::<f32>()
+        let in_a_layer = tokens * (8 * hidden + 4 * heads * head_dim + 5 * intermediate) as usize
+            + keys * (2 * heads * head_dim) as usize;
+        let kept = if recompute { tokens * hidden as usize } else { in_a_layer };
+        (layers * kept + 2 * in_a_layer) * self.element_bytes + 5 * logits * size_of::<f32>()
     }
 }
 
@@ -52,9 +54,10 @@ mod tests {
         let footprint = Footprint { model: &model, element_bytes: 2 };
         let cache = footprint.cache_slots(None, Some(CARD), false) * footprint.slot_bytes();
         assert!((31 << 30..32 << 30).contains(&cache));
-        let needed = [(4096, false), (32_000, true), (32_000, false)]
-            .map(|(tokens, it)| footprint.training_bytes(tokens, 1 << 28, it));
-        assert_eq!(needed.map(|bytes| bytes < 2 * cache), [true, true, false]);
+        let needed =
+            [((4096, 4096), false), ((32_000, 32_000), true), ((32_000, 32_000), false), ((5600, 65_600), false)]
+                .map(|(tokens, it)| footprint.training_bytes(tokens, 1 << 28, it));
+        assert_eq!(needed.map(|bytes| bytes < 2 * cache), [true, true, false, false]);
     }
 
     #[test]

@@ -421,7 +421,9 @@ impl AlgorithmConfig {
         self.max_staleness > 0 && self.tis_mode.is_none() && self.minibatches == 1
     }
 
-    pub(crate) fn token_loss(&self) -> Loss {
+    /// The loss that backends are asked for.
+    #[doc(hidden)]
+    pub fn token_loss(&self) -> Loss {
         let (low, high) = (1.0 - self.eps_clip, 1.0 + self.eps_clip_high.unwrap_or(self.eps_clip));
         match self.loss {
             _ if self.corrects_in_the_loss() => Loss::Cispo { low: 0.0, high: self.tis_cap },

@@ -129,6 +129,15 @@ impl RunFolder {
         Ok(())
     }
 
+    /// A weight version above `used` and above all that this run has had, whichever database its gateway had then.
+    pub fn next_weight_version(&self, used: Option<i64>) -> Result<i64> {
+        let (path, staged) = (self.path.join("weight_version"), self.path.join("weight_version.partial"));
+        let last = fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok());
+        let version = used.max(last).map_or(0, |last: i64| last.saturating_add(1));
+        let written = fs::write(&staged, version.to_string()).and_then(|()| fs::rename(staged, &path));
+        written.map(|()| version).with_context(|| format!("cannot write {}", path.display()))
+    }
+
     pub fn database(&self) -> PathBuf {
         self.path.join(DATABASE)
     }

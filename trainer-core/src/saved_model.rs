@@ -49,7 +49,11 @@ pub(crate) fn resolve(config: &mut TrainConfig) -> Result<Option<PathBuf>> {
     if RemoteCheckpoint::is_in(&folder) {
         let RemoteCheckpoint { model, remote, .. } = RemoteCheckpoint::read(&folder)?;
         // The server may have moved.
-        let moved = config.remote.base_url.take().or_else(|| std::env::var("TINKER_BASE_URL").ok());
+        let moved = config
+            .remote
+            .base_url
+            .take()
+            .or_else(|| std::env::var("TINKER_BASE_URL").ok().filter(|url| !url.trim().is_empty()));
         let base_url = moved.or(remote.base_url.clone());
         (config.backend, config.model, config.remote) =
             (BackendKind::Remote, model, RemoteConfig { base_url, ..remote });

@@ -37,16 +37,17 @@ pub(super) struct RemoteBackend {
 
 impl RemoteBackend {
     pub async fn new(model: Model, config: &TrainConfig) -> Result<Self> {
-        let sampler = RemoteSampler::of_model(&model);
+        let (sampler, mut saved) = (RemoteSampler::of_model(&model), config.clone());
+        saved.remote.base_url = Some(model.session.server.url.clone());
         let (base, pause, has_gradient) = Default::default();
-        let mut backend = Self { model, config: config.clone(), sampler, base, pause, averages: false, has_gradient };
+        let mut backend = Self { model, config: saved, sampler, base, pause, averages: false, has_gradient };
         let probe = Batch::new(vec![Row::new(vec![1; 4], vec![Target::new(3, -1.0, 1.0)])], 1.0);
         if config.remote.server == ServerKind::Skyrl {
             // Only the JAX engine returns losses from a pass without a gradient.
             let scores = backend.pass(&probe, None).await?;
             backend.averages = scores.iter().flat_map(|it| &it.outputs).any(|it| it.contains_key("elementwise_loss"));
             if !backend.averages {
-                rules::check_skyrl_on_gpus(&config.training)?;
+                rules::check_skyrl_on_gpus(config)?;
             }
         }
         if config.algorithm.kl_beta > 0.0 {

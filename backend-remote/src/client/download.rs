@@ -35,7 +35,10 @@ pub(super) async fn adapter(model: &Model, config: &TrainConfig, folder: &Path) 
         _ => from_urls(model, folder).await?,
     }
     for name in FILES {
-        ensure!(folder.join(name).is_file(), "the server gave no {name}");
+        ensure!(
+            folder.join(name).is_file(),
+            "the server gave no {name}; SkyRL's Megatron engine gives one only with `merge_lora` off"
+        );
     }
     // The server may know the model by a path of its own.
     let mut settings: serde_json::Map<String, Value> = serde_json::from_slice(&std::fs::read(folder.join(SETTINGS))?)?;

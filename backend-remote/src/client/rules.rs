@@ -1,8 +1,8 @@
 //! How the servers differ, and the settings that each cannot honour. `docs/backends.md` has the same as a table.
 
 use anyhow::{Result, bail};
-use rllm_trainer_core::TrainConfig;
 use rllm_trainer_core::config::{ServerKind, TrainingConfig};
+use rllm_trainer_core::{Loss, TrainConfig};
 
 use super::transport::Resend;
 
@@ -65,8 +65,14 @@ pub(super) fn check(config: &TrainConfig, has_extensions: bool) -> Result<()> {
     refusals.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, reason)| bail!(reason))
 }
 
-/// SkyRL's GPU engines take the learning rate alone.
-pub(super) fn check_skyrl_on_gpus(training: &TrainingConfig) -> Result<()> {
+/// SkyRL's GPU engines take the learning rate alone, and refuse the bounds of CISPO.
+pub(super) fn check_skyrl_on_gpus(TrainConfig { training, algorithm, .. }: &TrainConfig) -> Result<()> {
+    if matches!(algorithm.token_loss(), Loss::Cispo { .. }) {
+        bail!(
+            "this SkyRL engine takes no bounds for CISPO, which also corrects for `algorithm.max_staleness` by default; \
+             set `algorithm.loss=ppo` and, with staleness, `algorithm.tis_mode=token`"
+        );
+    }
     let adam = |it: &TrainingConfig| [it.adam_beta1, it.adam_beta2, it.adam_eps, it.weight_decay];
     if adam(training) != adam(&TrainingConfig::default()) {
         bail!("this SkyRL engine takes AdamW's betas, epsilon and weight decay from its own settings; unset ours");

@@ -30,6 +30,7 @@ const LEAST_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// A server that has taken our key and has our model.
 pub(super) struct Server {
+    pub url: String,
     pub api: Api,
     pub rules: Rules,
     pub has_extensions: bool,
@@ -86,7 +87,7 @@ impl Server {
         );
         let context_length = entry.and_then(|entry| entry["max_context_length"].as_u64());
         let has_extensions = flags[EXTENSIONS_FLAG] == true;
-        Ok(Self { api, rules: Rules::of(remote.server), has_extensions, model, flags, context_length })
+        Ok(Self { url, api, rules: Rules::of(remote.server), has_extensions, model, flags, context_length })
     }
 
     /// Some servers have only 31 bits for one.
@@ -119,7 +120,8 @@ impl Session {
         }
         let session = Arc::new(Self {
             id: text(&created, "session_id")?,
-            context_length: context_length as usize,
+            // The base model scores a row as a prompt, which must leave room for a token.
+            context_length: (context_length as usize).saturating_sub(usize::from(config.algorithm.kl_beta > 0.0)),
             sample_slots: Semaphore::new(server.limit("sample_max_concurrent_requests", 2000)),
             samplers_made: AtomicU64::new(0),
             server,

@@ -70,6 +70,8 @@ impl Results {
 
 impl Promise {
     pub fn keep(self, result: anyhow::Result<Output>) {
+        // An error may quote its request, at any length.
+        let result = result.map_err(|error| anyhow::anyhow!("{:.OVERHEAD_BYTES$}", format!("{error:#}")));
         self.outcome.send_replace(Some(Arc::new(result)));
     }
 }

@@ -15,6 +15,8 @@ use super::model::Model;
 const MAX_SESSIONS: usize = 1024;
 const MAX_MODELS: usize = 8;
 const MAX_SAMPLERS: usize = 4096;
+/// No id that we give out is longer.
+const MAX_ID_BYTES: usize = 128;
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 /// After three missed heartbeats, a session gives way to one that needs its room.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(35);
@@ -45,7 +47,7 @@ pub(super) struct Sessions(Mutex<HashMap<String, Session>>);
 
 impl Sessions {
     pub fn create(&self) -> Result<String, Refusal> {
-        self.make_room(|sessions| sessions.len() < MAX_SESSIONS, &format!("{MAX_SESSIONS} sessions"))?;
+        self.make_room(|_| 1, MAX_SESSIONS, "sessions")?;
         let id = uuid::Uuid::new_v4().to_string();
         let (models, samplers, ended) = Default::default();
         self.0.lock().insert(id.clone(), Session { last_heard: Instant::now(), models, samplers, ended });
@@ -53,23 +55,29 @@ impl Sessions {
     }
 
     pub fn make_room_for_a_model(&self) -> Result<(), Refusal> {
-        let has_room = |all: &HashMap<_, Session>| all.values().map(|it| it.models.len()).sum::<usize>() < MAX_MODELS;
-        self.make_room(has_room, &format!("{MAX_MODELS} models in training"))
+        self.make_room(|session| session.models.len(), MAX_MODELS, "models in training")
     }
 
-    fn make_room(&self, has_room: impl Fn(&HashMap<String, Session>) -> bool, limit: &str) -> Result<(), Refusal> {
+    /// At the `limit`, ends the session that has been silent the longest among those that `hold` any, if it is suspect.
+    fn make_room(&self, hold: fn(&Session) -> usize, limit: usize, what: &str) -> Result<(), Refusal> {
         let mut sessions = self.0.lock();
-        if !has_room(&sessions) {
-            sessions.retain(|_, session| session.last_heard.elapsed() < SUSPICIOUS_SILENCE);
+        if sessions.values().map(hold).sum::<usize>() < limit {
+            return Ok(());
         }
-        let full = || Refusal(StatusCode::BAD_REQUEST, format!("this server takes {limit}; close a client first"));
-        has_room(&sessions).then_some(()).ok_or_else(full)
+        let suspects = sessions.iter().filter(|(_, it)| hold(it) > 0 && it.last_heard.elapsed() > SUSPICIOUS_SILENCE);
+        let quietest = suspects.min_by_key(|(_, session)| session.last_heard).map(|(id, _)| id.clone());
+        let full =
+            || Refusal(StatusCode::BAD_REQUEST, format!("this server takes {limit} {what}; close a client first"));
+        quietest.and_then(|id| sessions.remove(&id)).map(drop).ok_or_else(full)
     }
 
     /// Uses the session that `id` belongs to, which counts as a sign of life.
     pub fn with<T>(&self, id: &str, work: impl FnOnce(&mut Session) -> T) -> Result<T, Refusal> {
         let mut sessions = self.0.lock();
-        let session = sessions.get_mut(id.split(':').next().unwrap_or_default()).ok_or_else(|| {
+        let session = sessions
+            .get_mut(id.split(':').next().unwrap_or_default())
+            .filter(|_| id.len() <= MAX_ID_BYTES)
+            .ok_or_else(|| {
             Refusal(
                 StatusCode::GONE,
                 "the session has ended, was silent for too long, or is from before a restart".into(),

@@ -59,8 +59,6 @@ fn write_tensors(tensors: &BTreeMap<String, Tensor>) -> Map<String, Value> {
 
 #[derive(Deserialize)]
 pub(crate) struct PassRequest {
-    pub model_id: String,
-    pub seq_id: i32,
     #[serde(alias = "forward_input")]
     forward_backward_input: PassInput,
 }

@@ -15,18 +15,18 @@ const BFLOAT16: i32 = 4;
 
 /// Declares messages with each field on a line: its number, its name, its encoding and its type.
 macro_rules! messages {
-    ($($visibility:vis $name:ident { $($tag:literal $access:vis $field:ident ($($encoding:tt)*): $kind:ty,)* })*) => {$(
+    ($($visibility:vis $name:ident { $($tag:literal $field:ident ($($encoding:tt)*): $kind:ty,)* })*) => {$(
         #[derive(Clone, PartialEq, Message)]
         $visibility struct $name {
-            $(#[prost($($encoding)*, tag = $tag)] $access $field: $kind,)*
+            $(#[prost($($encoding)*, tag = $tag)] $field: $kind,)*
         }
     )*};
 }
 
 messages! {
     pub(crate) PassRequest {
-        "1" pub model_id (string): String,
-        "2" pub seq_id (int32): i32,
+        "1" model_id (string): String,
+        "2" seq_id (int32): i32,
         "3" data (message, repeated): Vec<WireDatum>,
         "4" loss_fn (string): String,
         "5" loss_fn_config (btree_map = "string, double"): BTreeMap<String, f64>,

@@ -31,7 +31,7 @@ struct Tile {
 pub(crate) struct Attention {
     placement: Placement,
     tiles: Vec<Tile>,
-    /// With flash attention, these take the place of tiles.
+    /// With flash attention, these take the place of shared tiles, and come before the others.
     segments: Option<Segments>,
 }
 
@@ -72,10 +72,6 @@ impl Attention {
 
     /// Adds a tile for the next tokens, each of which sees all of its own list of keys. No list is empty.
     pub fn push_separate(&mut self, keys: &[&[usize]]) -> Result<()> {
-        if let Some(segments) = &mut self.segments {
-            keys.iter().for_each(|keys| segments.push(1, keys));
-            return Ok(());
-        }
         let longest = keys.iter().map(|keys| keys.len()).max().unwrap_or(0);
         let visible = keys.iter().flat_map(|keys| (0..longest).map(|index| index < keys.len()));
         let mask = self.mask(visible)?.f_view([keys.len() as i64, 1, 1, longest as i64])?;
@@ -92,10 +88,11 @@ impl Attention {
 
     /// Queries `[tokens, heads, dim]` and keys and values `[any, kv_heads, dim]` to `[tokens, heads * dim]`.
     pub(super) fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
-        if let Some(segments) = &self.segments {
-            return segments.attend(queries, keys, values);
-        }
-        let sizes: Vec<i64> = self.tiles.iter().map(|tile| tile.queries).collect();
+        let mut sizes = vec![self.segments.as_ref().map_or(0, Segments::queries)];
+        sizes.extend(self.tiles.iter().map(|tile| tile.queries));
+        let mut parts = queries.f_split_with_sizes(&sizes, 0)?.into_iter();
+        let segments = parts.next().zip(self.segments.as_ref()).filter(|_| sizes[0] > 0);
+        let segments = segments.map(|(queries, segments)| segments.attend(&queries, keys, values));
         let attend = |(tile, queries): (&Tile, Tensor)| {
             let (keys, values) = (keys.f_index_select(0, &tile.keys)?, values.f_index_select(0, &tile.keys)?);
             let attended = match &tile.form {
@@ -104,7 +101,7 @@ impl Attention {
             };
             Ok(attended.f_reshape([tile.queries, -1])?)
         };
-        let tiles = self.tiles.iter().zip(queries.f_split_with_sizes(sizes, 0)?).map(attend);
+        let tiles = segments.into_iter().chain(self.tiles.iter().zip(parts).map(attend));
         Ok(Tensor::f_cat(&tiles.collect::<Result<Vec<_>>>()?, 0)?)
     }
 }
@@ -122,8 +119,12 @@ pub(super) fn attend_shared(
         queries = queries.f_constant_pad_nd([0, 0, 0, 0, filler, 0])?;
     }
     let by_head = |tokens: &Tensor| tokens.f_transpose(0, 1)?.f_unsqueeze(0);
-    // CUDA's fused kernel for masks needs as many key heads as query heads.
-    let repeats = if keys.device().is_cuda() && mask.is_some() { heads / kv_heads } else { 1 };
+    // CUDA's fused kernel for masks and for f32 needs as many key heads as query heads.
+    let repeats = if keys.device().is_cuda() && (mask.is_some() || keys.kind() == tch::Kind::Float) {
+        heads / kv_heads
+    } else {
+        1
+    };
     let repeated = |tokens: &Tensor| match repeats {
         1 => by_head(tokens),
         _ => by_head(&tokens.f_repeat_interleave_self_int(repeats, 1, None)?),

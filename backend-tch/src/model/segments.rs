@@ -23,6 +23,10 @@ impl Segments {
         Self { placement, keys: Vec::new(), offsets: [vec![0], vec![0]], uploaded: OnceCell::new() }
     }
 
+    pub fn queries(&self) -> i64 {
+        self.offsets[0].last().map_or(0, |end| (*end).into())
+    }
+
     pub fn push(&mut self, queries: usize, keys: &[usize]) {
         self.keys.extend(keys);
         for (offsets, count) in self.offsets.iter_mut().zip([queries, keys.len()]) {

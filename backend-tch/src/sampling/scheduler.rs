@@ -137,8 +137,13 @@ impl Scheduler {
     /// A lane for each running sequence, if they all just decode and there is room. [`Self::end_burst`] must follow.
     pub fn begin_burst(&mut self, most_steps: usize) -> Option<Vec<Lane>> {
         self.retire();
-        let count = self.sequences.len().min(self.max_sequences);
-        let running = &mut self.sequences[..count];
+        let admitted = self.sequences.len().min(self.max_sequences);
+        let count = self.sequences[..admitted].iter().rposition(|sequence| !sequence.slots.is_empty())? + 1;
+        let (running, unstarted) = self.sequences[..admitted].split_at_mut(count);
+        // One that has room for its prompt goes first.
+        if unstarted.first().is_some_and(|next| next.tokens.len() <= self.tree.available()) {
+            return None;
+        }
         let steps = running.iter().map(|sequence| sequence.tokens_left).max()?.min(most_steps);
         let is_decoding =
             |it: &Sequence| it.slots.len() + 1 == it.tokens.len() && it.constraint.is_none() && it.settings.is_plain();

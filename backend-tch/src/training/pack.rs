@@ -71,6 +71,12 @@ impl Pack {
         std::iter::successors(node, |node| self.parents[*node])
     }
 
+    /// The lengths of all paths from a root to a leaf, added up.
+    pub fn keys(&self) -> usize {
+        let is_leaf = |node: &usize| self.parents.get(node + 1) != Some(&Some(*node));
+        (0..self.tokens.len()).filter(is_leaf).map(|leaf| self.positions[leaf] + 1).sum()
+    }
+
     /// Each node sees itself and its ancestors.
     pub fn attention(&self, placement: Placement) -> Result<Attention> {
         let mut attention = Attention::new(placement);
@@ -126,6 +132,7 @@ mod tests {
         let group = Vec::from_iter((0..8).map(|reply| row((0..100).chain([200 + reply; 5]))));
         assert_eq!(sizes(&group, 512), [100 + 8 * 4]);
         assert_eq!(sizes(&group, 64), [100 + 8 * 4]);
+        assert_eq!(split(&group, 512)[0].keys(), 8 * 104);
     }
 
     #[test]

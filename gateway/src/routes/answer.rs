@@ -30,7 +30,13 @@ pub(super) async fn answer(app: Arc<App>, target: Target, head: Parts, admitted:
         _ => Route::Chat,
     };
     let members = body::members(&body).inspect_err(|_| _ = app.metrics.refused.inc())?;
-    let policy = policy_for(&app, &session, &members).await?;
+    let policy = match policy_for(&app, &session, &members).await {
+        // It is recorded, so that no trainer takes what the agent did without a reply for the policy's doing.
+        Err(error) if !matches!(target.endpoint, Endpoint::CountTokens(_)) => {
+            return Err(Call::begin(app, session, target.agent, body.clone(), ticket).fail(error).await);
+        }
+        policy => policy?,
+    };
     let dialect = target.endpoint.dialect();
     if dialect == Dialect::OpenAi {
         let call = Call::begin(app, session, target.agent, body.clone(), ticket);

@@ -13,7 +13,7 @@ use crate::lineage::Lineage;
 use crate::source::Reason;
 
 impl Runner {
-    /// The rollout, and why it is not to be trained on. One whose scoring failed has no such reason, and no reward.
+    /// The rollout, and why it is not to be trained on. One that failed by the run's own fault has no such reason, and no reward.
     pub async fn adopt(
         &self,
         session: EndedSession,
@@ -27,9 +27,11 @@ impl Runner {
             return Ok((Rollout::new(0, bare, None, false), Some(reason)));
         }
         let said = Episode { artifacts: session.artifacts.clone(), ..Episode::default() };
-        let mut episode = match self.assemble(Ok(said), &bare, traces, true)? {
-            Ok(episode) => episode,
-            Err(failure) => return Ok((Rollout::new(0, bare, Some(failure), false), Some(Reason::Failed))),
+        let mut episode = match self.assemble(Ok(said), &bare, traces, true) {
+            Ok(Ok(episode)) => episode,
+            Ok(Err(failure)) => return Ok((Rollout::new(0, bare, Some(failure), false), Some(Reason::Failed))),
+            // A resume would meet the same session, so its unusable tokens cannot end the run by themselves.
+            Err(error) => return Ok((Rollout::new(0, bare, Some(error.into()), false), None)),
         };
         let failure = self.score_session(&mut episode, session).await?.err();
         Ok((Rollout { versions, ..Rollout::new(0, episode, failure, true) }, None))

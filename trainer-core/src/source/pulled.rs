@@ -28,6 +28,9 @@ pub(super) struct FeedPosition {
     /// `scored` or `closed`: each has a feed of its own.
     state: String,
     database: Option<String>,
+    /// How far it has read the other databases that the gateway has had.
+    #[serde(default)]
+    other_cursors: BTreeMap<String, i64>,
     /// Every session up to here is trained, skipped, or in `waiting`.
     cursor: i64,
     /// Their cursors and ids.
@@ -40,6 +43,7 @@ pub(crate) struct Pulled {
     tasks: Option<(Dataset, HashMap<String, usize>)>,
     state: &'static str,
     database: Option<String>,
+    other_cursors: BTreeMap<String, i64>,
     cursor: i64,
     /// Sessions that were waiting at the checkpoint and have yet to be read again, by cursor.
     to_reread: BTreeMap<i64, String>,
@@ -56,6 +60,7 @@ impl Pulled {
         let state = if is_scorer { "closed" } else { "scored" };
         let feed = from.feed.clone().unwrap_or(FeedPosition { state: state.into(), ..FeedPosition::default() });
         ensure!(feed.state == state, "a resumed run cannot gain or lose its evaluator: it could train a session twice");
+        ensure!(from.tasks_drawn == 0, "a resumed run cannot lose its agent: it would train on its own rollouts again");
         let index = |tasks: Dataset| {
             let rows = (0..tasks.len()).rev().map(|row| Ok((tasks.task(row)?.id, row))).collect::<Result<_>>()?;
             anyhow::Ok((tasks, rows))
@@ -65,6 +70,7 @@ impl Pulled {
             tasks: tasks.map(index).transpose()?,
             state,
             database: feed.database,
+            other_cursors: feed.other_cursors,
             cursor: feed.cursor,
             to_reread: feed.waiting.into_iter().collect(),
             waiting: Waiting::new(config.algorithm.group_size),
@@ -82,7 +88,8 @@ impl Pulled {
     pub(super) fn position(&self) -> FeedPosition {
         let members = self.waiting.members().map(|member| (member.cursor, member.rollout.episode.id.clone()));
         let waiting = members.chain(self.to_reread.clone()).collect();
-        FeedPosition { state: self.state.into(), database: self.database.clone(), cursor: self.cursor, waiting }
+        let (database, other_cursors) = (self.database.clone(), self.other_cursors.clone());
+        FeedPosition { state: self.state.into(), database, other_cursors, cursor: self.cursor, waiting }
     }
 
     pub(super) async fn next_batch(
@@ -152,10 +159,13 @@ impl Pulled {
         let after = self.to_reread.first_key_value().map_or(self.cursor, |(cursor, _)| cursor - 1);
         let mut page = runner.gateway.ended_sessions(self.state, after).await?;
         let mut read_to = page.episodes.last().map_or(i64::MAX, |session| session.cursor);
-        if self.database.replace(page.database.clone()).is_some_and(|earlier| earlier != page.database) {
-            tracing::warn!("the gateway has another database than before; reading it from its start");
+        if let Some(earlier) = self.database.replace(page.database.clone()).filter(|earlier| *earlier != page.database)
+        {
+            tracing::warn!("the gateway has another database than before");
+            self.other_cursors.insert(earlier, self.cursor);
             self.to_reread.extend(self.waiting.drain().into_iter().map(|(it, _)| (it.cursor, it.rollout.episode.id)));
-            (page.episodes, self.cursor, read_to) = (Vec::new(), 0, i64::MAX);
+            (page.episodes, self.cursor, read_to) =
+                (Vec::new(), self.other_cursors.remove(&page.database).unwrap_or(0), i64::MAX);
         }
         if page.episodes.is_empty() {
             // A gateway that is shutting down answers at once.

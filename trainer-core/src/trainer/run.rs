@@ -143,11 +143,11 @@ impl Run {
         }
     }
 
-    /// The gateway's database counts the versions, so none is used again after a resume that goes back.
+    /// No version is used again after a resume that goes back, or by another run at the same gateway.
     async fn next_version(&self) -> Result<i64> {
         let count = async {
             let last = self.runner.gateway.weight_version().await?.max(self.position.lineage.latest());
-            let version = last.map_or(0, |last| last.saturating_add(1));
+            let version = self.folder.next_weight_version(last)?;
             self.runner.gateway.set_weight_version(version).await.map(|()| version)
         };
         self.runner.stop.run_until_cancelled(count).await.ok_or(Interrupted)?

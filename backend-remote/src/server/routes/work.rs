@@ -56,6 +56,15 @@ struct AdamParams {
     grad_clip_norm: f64,
 }
 
+/// The first two fields of a pass, in either encoding.
+#[derive(Deserialize, Message)]
+struct Address {
+    #[prost(string, tag = "1")]
+    model_id: String,
+    #[prost(int32, tag = "2")]
+    seq_id: i32,
+}
+
 fn part<T: serde::de::DeserializeOwned>(body: &Value, name: &str) -> Result<T> {
     T::deserialize(&body[name]).with_context(|| format!("`{name}`"))
 }
@@ -127,19 +136,15 @@ fn submit_json(state: &State, body: &[u8], operation: impl FnOnce(&Value) -> Res
     submit(state, (&part::<String>(&request, "model_id")?, part(&request, "seq_id")?), body.len(), operation(&request))
 }
 
-fn submit_json_pass(state: &State, body: &[u8], forward_only: bool) -> Answer {
-    let request: wire::json::PassRequest = parse(body)?;
-    let (model_id, seq_id) = (request.model_id.clone(), request.seq_id.into());
-    submit(
-        state,
-        (&model_id, seq_id),
-        4 * body.len(),
-        Ok(Operation::Pass(Box::new(move || request.pass(forward_only)))),
-    )
+/// A pass waits as it came, and only its address is read now.
+fn submit_json_pass(state: &State, body: Bytes, forward_only: bool) -> Answer {
+    let (Address { model_id, seq_id }, bytes) = (parse(&body)?, body.len());
+    let decode = move || parse::<wire::json::PassRequest>(&body)?.pass(forward_only);
+    submit(state, (&model_id, seq_id.into()), bytes, Ok(Operation::Pass(Box::new(decode))))
 }
 
 pub(super) async fn forward(Extract(state): Shared, body: Bytes) -> Answer {
-    submit_json_pass(&state, &body, true)
+    submit_json_pass(&state, body, true)
 }
 
 pub(super) async fn forward_backward(Extract(state): Shared, headers: HeaderMap, mut body: Bytes) -> Answer {
@@ -147,11 +152,12 @@ pub(super) async fn forward_backward(Extract(state): Shared, headers: HeaderMap,
         body = zstd::bulk::decompress(&body, MAX_BODY_BYTES).context("the body is not zstd of up to 64 MiB")?.into();
     }
     if !header(&headers, CONTENT_TYPE).starts_with(PROTOBUF) {
-        return submit_json_pass(&state, &body, false);
+        return submit_json_pass(&state, body, false);
     }
-    let (bytes, request) = (body.len(), wire::proto::PassRequest::decode(body).context("cannot read the request")?);
-    let (model_id, seq_id) = (request.model_id.clone(), request.seq_id.into());
-    submit(&state, (&model_id, seq_id), bytes, Ok(Operation::Pass(Box::new(|| request.pass()))))
+    let (bytes, Address { model_id, seq_id }) =
+        (body.len(), Address::decode(&*body).context("cannot read the request")?);
+    let decode = || wire::proto::PassRequest::decode(body)?.pass();
+    submit(&state, (&model_id, seq_id.into()), bytes, Ok(Operation::Pass(Box::new(decode))))
 }
 
 pub(super) async fn optim_step(Extract(state): Shared, body: Bytes) -> Answer {
@@ -243,6 +249,7 @@ pub(super) async fn sample(Extract(state): Shared, body: Bytes) -> Answer {
             anyhow!("a request takes 1 to {MAX_SAMPLES} samples, of {MAX_PROMPT_TOKENS} prompt tokens in all").into()
         );
     }
+    request.sampling_session_id.iter().try_for_each(|sampler| state.sessions.with(sampler, |_| ()))?;
     let id = match (&request.sampling_session_id, request.seq_id) {
         (Some(sampler), Some(seq_id)) => format!("{sampler}/{seq_id}"),
         _ => uuid::Uuid::new_v4().to_string(),

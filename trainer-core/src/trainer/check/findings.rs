@@ -7,6 +7,7 @@ use rllm_gateway::{Trace, TraceStatus};
 use serde_json::Value;
 
 use crate::config::{BackendKind, Credit, TrainConfig};
+use crate::episode::Step;
 use crate::metrics::{Metrics, mean};
 use crate::rollout::Rollout;
 
@@ -172,6 +173,10 @@ impl Evidence {
                 format!("every call failed: {error}"),
                 "change the agent's request or the model, as the error says",
             ),
+            None if self.replies == 0 && reached > 0 => {
+                let fix = "raise the agent's own timeout for a call, or `workflow.timeout_s`";
+                Finding::problem("agent", true, "the agent left every call before its reply's end".into(), fix)
+            }
             _ if reached < total => {
                 let text = format!("in {} of {total} rollouts, no call reached the gateway", total - reached);
                 Finding::problem("agent", reached == 0, text, to_the_gateway)
@@ -186,7 +191,9 @@ impl Evidence {
         let errors = Vec::from_iter(self.rollouts.iter().filter_map(|rollout| rollout.episode.error()));
         let Some(first) = errors.first() else { return Finding::fine("failures", "every rollout was scored".into()) };
         let (failed, total) = (errors.len(), self.rollouts.len());
-        let is_fatal = failed == total || failed as f64 > config.workflow.max_failed_fraction * total as f64;
+        // A check makes one attempt, and a run several.
+        let after_retries = (failed as f64 / total as f64).powi(config.workflow.retry_limit as i32);
+        let is_fatal = failed == total || after_retries > config.workflow.max_failed_fraction;
         let fix = "run the agent or the evaluator by hand on one task, and mend what it reports";
         Finding::problem("failures", is_fatal, format!("{failed} of {total} rollouts failed; the first: {first}"), fix)
     }
@@ -247,7 +254,12 @@ impl Evidence {
             (self.rollouts.len() / config.algorithm.group_size, mean(self.rewards()).unwrap_or_default());
         let is_constant = self.rewards().min_by(f64::total_cmp) == self.rewards().max_by(f64::total_cmp);
         let is_given = config.algorithm.credit == Credit::Precomputed;
-        let has_signal = self.update.get("tokens/backward").map(|tokens| tokens > 0.0);
+        // Not by what had a backward pass: a KL penalty gives every token one.
+        let mut steps = self.rollouts.iter().flat_map(|it| &it.episode.trajectories).flat_map(|it| &it.steps);
+        let teaches = |step: &Step| {
+            step.advantage.as_ref().is_some_and(|it| (0..step.logprobs.len()).any(|at| it.of_token(at) != 0.0))
+        };
+        let has_signal = self.update_time.map(|_| steps.any(teaches));
         let text = format!("rewards vary within {} of {groups} groups, around a mean of {mean:.3}", self.varied_groups);
         let fix = "check the evaluator on a right and a wrong answer; then use tasks that the model sometimes solves, \
                    a reward for partial progress, or a larger --group-size";
