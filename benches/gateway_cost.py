@@ -160,6 +160,14 @@ def measure_disk(worker: str, turns: int) -> None:
         print(f"{turns} turns: {size / 1e6:.2f} MB on disk, {exact} traces read back exactly", flush=True)
 
 
+def time_viewer(server: Server) -> None:
+    """A filter that matches nothing is the slowest, since it reads every session."""
+    for page in ["list", "list?search=nothing", "list?outcome=right", "list?task=nothing", "episode?id=5", "metrics"]:
+        start = time.perf_counter()
+        server.load([(f"/ui/api/{page}", b"")])
+        print(f"the viewer's {page}: {1e3 * (time.perf_counter() - start):.0f} ms")
+
+
 def measure_memory(worker: str) -> None:
     with tempfile.TemporaryDirectory() as folder, gateway(worker, folder) as server:
         print(f"idle: {server.megabytes():.0f} MB")
@@ -167,6 +175,7 @@ def measure_memory(worker: str) -> None:
         for done in range(20_000, 100_001, 20_000):
             server.load((chat(session, body) for session in range(done - 20_000, done)), 16)
             print(f"after {done:,} sessions: {server.megabytes():.0f} MB", flush=True)
+        time_viewer(server)
     with tempfile.TemporaryDirectory() as folder, gateway(worker, folder) as server:
         body = request(0, 2000, 20, 0.25)
         server.load((chat(session, body) for session in range(1000)), 1000)

@@ -84,6 +84,14 @@ export async function episodePage({ log, id, view }) {
   ];
 }
 
+/** All but the last message are folded, so that the rollouts stay in sight. */
+function opening(messages) {
+  const shown = messages.map((it) => message(it, false));
+  const earlier = shown.length > 2 ? shown.splice(0, shown.length - 1) : [];
+  const summary = element("summary", {}, `${earlier.length} earlier messages`);
+  return block("thread", earlier.length > 0 && element("details", {}, summary, earlier), shown);
+}
+
 export async function groupPage({ log, task }) {
   const { rows } = await read("list", { log, task });
   const episodes = await Promise.all(rows.slice(0, LARGEST_GROUP).map(({ id }) => read("episode", { log, id })));
@@ -103,7 +111,7 @@ export async function groupPage({ log, task }) {
     element("h1", {}, `Task ${task}`),
     block("facts", log && link("list", { log }, logName(log)), badge(`${episodes.length} rollouts`), rewards.length > 0 && badge(`mean reward ${number(mean)}`)),
     rows.length > LARGEST_GROUP && block("notice", `Only ${LARGEST_GROUP} of its rollouts are shown.`),
-    block("thread", shared.map((it) => message(it, false))),
+    opening(shared),
     block("group", episodes.map(column)),
   ];
 }
