@@ -63,6 +63,13 @@ def reasons(run):
     return {line["id"]: line["reason"] for line in skipped(run)}
 
 
+def test_a_tokenizer_of_35_mb_is_read_and_registered(run, gateway, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    with (model / "tokenizer.json").open("a") as tokenizer:
+        tokenizer.write(" " * 35_000_000)
+    assert run.train(model=model, gateway=gateway.url, max_steps=1).metrics[0]["tokens/trained"] > 0
+
+
 def test_a_shell_agent_and_curl_teach_a_tiny_model(pulling, gateway):
     trainer = pulling.start(max_steps=16, batch_size=4, group_size=8)
     wait_for_policy(gateway)

@@ -4,10 +4,9 @@ mod choice;
 mod math;
 
 use anyhow::{Context, Result, bail};
+use rllm_trainer_core::internal::REFERENCE_FIELDS;
 use rllm_trainer_core::{Episode, EvalOutput, Evaluator, Task, async_trait};
 use serde_json::Value;
-
-const REFERENCE_FIELDS: [&str; 3] = ["answer", "ground_truth", "solution"];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Reference {

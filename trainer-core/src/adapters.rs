@@ -11,6 +11,11 @@ use serde::{Deserialize, Serialize};
 use crate::backend::{Backend, Batch, Logprobs};
 use crate::config::TrainConfig;
 
+/// One of the two files of an adapter, as PEFT names them.
+pub const ADAPTER_SETTINGS: &str = "adapter_config.json";
+/// The other.
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+
 /// The shape of a LoRA adapter.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]

@@ -17,6 +17,7 @@ use rllm_gateway::internal::{fetch_dataset, text};
 use serde_json::{Map, Value};
 
 pub(crate) use self::order::TaskOrder;
+pub use self::row::REFERENCE_FIELDS;
 pub(crate) use self::row::hide;
 use crate::config::DataConfig;
 use crate::episode::Task;

@@ -59,7 +59,7 @@ pub(crate) fn resolve(config: &mut TrainConfig) -> Result<Option<PathBuf>> {
             (BackendKind::Remote, model, RemoteConfig { base_url, ..remote });
         return config.validate().map(|()| Some(folder));
     }
-    let settings = folder.join("adapter_config.json");
+    let settings = folder.join(crate::adapters::ADAPTER_SETTINGS);
     if !settings.is_file() {
         config.model.name = folder.to_string_lossy().into();
         return Ok(None);

@@ -10,14 +10,14 @@ use reqwest::Method;
 use reqwest::header::LOCATION;
 use rllm_trainer_core::TrainConfig;
 use rllm_trainer_core::config::ServerKind;
+use rllm_trainer_core::internal::{ADAPTER_SETTINGS, ADAPTER_WEIGHTS};
 use serde_json::Value;
 
 use super::model::Model;
 use super::transport::{Api, Resend};
 
-const SETTINGS: &str = "adapter_config.json";
 /// Nothing else is written, whatever the server names.
-const FILES: [&str; 2] = [SETTINGS, "adapter_model.safetensors"];
+const FILES: [&str; 2] = [ADAPTER_SETTINGS, ADAPTER_WEIGHTS];
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const MAX_REDIRECTS: usize = 5;
 
@@ -41,11 +41,12 @@ pub(super) async fn adapter(model: &Model, config: &TrainConfig, folder: &Path) 
         );
     }
     // The server may know the model by a path of its own.
-    let mut settings: serde_json::Map<String, Value> = serde_json::from_slice(&std::fs::read(folder.join(SETTINGS))?)?;
+    let mut settings: serde_json::Map<String, Value> =
+        serde_json::from_slice(&std::fs::read(folder.join(ADAPTER_SETTINGS))?)?;
     let base =
         std::fs::canonicalize(&config.model.name).map_or(config.model.name.clone(), |it| it.to_string_lossy().into());
     settings.insert("base_model_name_or_path".into(), base.into());
-    Ok(std::fs::write(folder.join(SETTINGS), serde_json::to_vec_pretty(&settings)?)?)
+    Ok(std::fs::write(folder.join(ADAPTER_SETTINGS), serde_json::to_vec_pretty(&settings)?)?)
 }
 
 fn last_part(path: &str) -> &str {

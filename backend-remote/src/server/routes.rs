@@ -1,7 +1,8 @@
 //! The routes, who may use them, and those of them that are about sessions and results.
 
+mod models;
+mod samplers;
 mod saved;
-mod work;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,19 +43,19 @@ pub(super) fn router(state: Arc<State>) -> Router {
         .route("/session_heartbeat", post(heartbeat))
         .route("/sessions/{session}/finish", post(finish))
         .route("/retrieve_future", post(retrieve))
-        .route("/create_model", post(work::create_model))
-        .route("/get_info", post(work::info))
-        .route("/unload_model", post(work::unload))
-        .route("/forward", post(work::forward))
-        .route("/forward_backward", post(work::forward_backward))
-        .route("/optim_step", post(work::optim_step))
-        .route("/load_weights", post(work::load))
-        .route("/save_weights", post(work::save))
-        .route("/save_weights_for_sampler", post(work::save_for_sampler))
-        .route("/save_weights_external", post(work::save_external))
-        .route("/create_sampling_session", post(work::create_sampler))
-        .route("/samplers/{sampler}", get(work::sampler))
-        .route("/asample", post(work::sample))
+        .route("/create_model", post(models::create_model))
+        .route("/get_info", post(models::info))
+        .route("/unload_model", post(models::unload))
+        .route("/forward", post(models::forward))
+        .route("/forward_backward", post(models::forward_backward))
+        .route("/optim_step", post(models::optim_step))
+        .route("/load_weights", post(models::load))
+        .route("/save_weights", post(models::save))
+        .route("/save_weights_for_sampler", post(models::save_for_sampler))
+        .route("/save_weights_external", post(models::save_external))
+        .route("/create_sampling_session", post(samplers::create))
+        .route("/samplers/{sampler}", get(samplers::describe))
+        .route("/asample", post(samplers::sample))
         .route("/weights_info", post(saved::info))
         .route("/training_runs/{model}", get(saved::run))
         .route("/training_runs/{model}/checkpoints", get(saved::list))
@@ -88,6 +89,10 @@ async fn guard(Extract(state): Shared, request: Request, next: Next) -> Answer<R
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> anyhow::Result<T> {
     serde_json::from_slice(body).context("cannot read the request")
+}
+
+fn part<T: DeserializeOwned>(body: &Value, name: &str) -> anyhow::Result<T> {
+    T::deserialize(&body[name]).with_context(|| format!("`{name}`"))
 }
 
 fn field(body: &[u8], name: &str) -> anyhow::Result<String> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rllm_trainer_core::internal::Lora;
+use rllm_trainer_core::internal::{ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Lora};
 use serde_json::Value;
 use tch::Kind;
 
@@ -12,7 +12,6 @@ use crate::model::tensors::{self, Tensors};
 use crate::model::{Adapter, Decoder, ModelConfig, adapter_names, place_side_by_side};
 use crate::placement::Placement;
 
-const ADAPTER_FILE: &str = "adapter_model.safetensors";
 const MODEL_FILE: &str = "model.safetensors";
 
 /// A model whose files are on this machine.
@@ -64,7 +63,7 @@ impl Base {
         let tensors = match (lora, saved) {
             (Some(lora), None) => lora::initial(lora, &source.config, seed, exact)?,
             (Some(lora), Some(saved)) => {
-                tensors::load(&[saved.join(ADAPTER_FILE)], &lora::shapes(lora, &source.config), |_| false, exact)?
+                tensors::load(&[saved.join(ADAPTER_WEIGHTS)], &lora::shapes(lora, &source.config), |_| false, exact)?
             }
             (None, None) => source.load(&source.weight_files, exact)?,
             (None, Some(saved)) => source.load(&[saved.join(MODEL_FILE)], exact)?,
@@ -104,8 +103,8 @@ impl Base {
         let base =
             std::fs::canonicalize(&self.source.name).map_or(self.source.name.clone(), |it| it.to_string_lossy().into());
         let settings = serde_json::to_vec_pretty(&lora::peft_config(lora, &self.source.config, &base))?;
-        std::fs::write(folder.join("adapter_config.json"), settings)?;
-        tensors::save(&folder.join(ADAPTER_FILE), &parameters.tensors)
+        std::fs::write(folder.join(ADAPTER_SETTINGS), settings)?;
+        tensors::save(&folder.join(ADAPTER_WEIGHTS), &parameters.tensors)
     }
 
     /// Writes a whole model, with the adapter merged in.

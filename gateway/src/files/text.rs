@@ -21,9 +21,9 @@ pub fn open(path: &Path) -> std::io::Result<impl BufRead + use<>> {
     Ok(BufReader::with_capacity(1 << 16, decoder))
 }
 
-/// The whole of a small file.
+/// The whole of a file. The largest that we read are tokenizers, which reach 35 MB.
 pub fn read(path: &Path) -> Result<String> {
-    const MAX_BYTES: u64 = 16 << 20;
+    const MAX_BYTES: u64 = 64 << 20;
     let mut bytes = Vec::new();
     open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     anyhow::ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);

@@ -1,4 +1,4 @@
-//! A model that the gateway samples from by token id.
+//! A policy, and the settings that it puts over a call's own.
 
 use std::sync::Arc;
 

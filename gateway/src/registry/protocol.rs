@@ -1,4 +1,4 @@
-//! What a trainer and a gateway say to each other. `docs/gateway.md` describes it.
+//! What a trainer and a gateway say to each other. `docs/standalone.md` describes it.
 //!
 //! The trainer makes every request, so it needs no open port and no address of its own.
 

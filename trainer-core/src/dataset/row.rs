@@ -7,7 +7,8 @@ use crate::config::DataConfig;
 use crate::episode::Task;
 
 pub(super) const INSTRUCTION_FIELDS: [&str; 5] = ["instruction", "question", "prompt", "problem", "messages"];
-pub(super) const REFERENCE_FIELDS: [&str; 3] = ["answer", "ground_truth", "solution"];
+/// Where a task has its right answer.
+pub const REFERENCE_FIELDS: [&str; 3] = ["answer", "ground_truth", "solution"];
 
 /// Gives the fields that mean something to us their usual names, and checks the instruction.
 pub(super) fn normalize(mut fields: Map<String, Value>, config: &DataConfig) -> Result<Map<String, Value>> {

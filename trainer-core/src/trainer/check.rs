@@ -2,6 +2,7 @@
 
 mod findings;
 mod rehearsal;
+mod report;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 use rllm_gateway::{ChatTokenizer, Gateway, GatewayConfig, WorkerConfig};
 
 use self::findings::Evidence;
-pub use self::findings::{Finding, Report, Severity};
 use self::rehearsal::Rehearsal;
+pub use self::report::{Finding, Report, Severity};
 use super::{AgentTrainer, Subject, host, is_interruption};
 use crate::backend::Backend;
 use crate::config::{BackendKind, ServerKind, TrainConfig};

@@ -11,13 +11,14 @@ use jiff::Timestamp;
 use reqwest::StatusCode;
 use reqwest::header::{HOST, HeaderMap, HeaderName};
 use rllm_gateway::internal::{digest, encode_id, new_key};
+use rllm_trainer_core::internal::{ADAPTER_SETTINGS, ADAPTER_WEIGHTS};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
 use super::{Answer, Shared, field, header};
 use crate::server::Refusal;
 
-const FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+const FILES: [&str; 2] = [ADAPTER_SETTINGS, ADAPTER_WEIGHTS];
 const LINK_SECONDS: i64 = 3600;
 
 type Parts = (String, String, String);

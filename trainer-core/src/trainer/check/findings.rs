@@ -6,6 +6,7 @@ use std::time::Duration;
 use rllm_gateway::{Trace, TraceStatus};
 use serde_json::Value;
 
+use super::report::{Finding, Report, Severity};
 use crate::config::{BackendKind, Credit, TrainConfig};
 use crate::episode::Step;
 use crate::metrics::{Metrics, mean};
@@ -14,57 +15,6 @@ use crate::rollout::Rollout;
 /// Mean differences of logprobs. bf16 alone gives about 0.02.
 const NOTABLE_GAP: f64 = 0.05;
 const RUINOUS_GAP: f64 = 0.5;
-
-/// What a check found.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Report {
-    /// In the order of a step's work.
-    pub findings: Vec<Finding>,
-}
-
-impl Report {
-    /// Whether nothing was found that keeps training from learning.
-    pub fn can_learn(&self) -> bool {
-        self.findings.iter().all(|finding| finding.severity != Severity::Failure)
-    }
-}
-
-/// One thing that a check looked at.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Finding {
-    /// Such as `rewards`.
-    pub topic: &'static str,
-    /// How much it matters.
-    pub severity: Severity,
-    /// What was seen.
-    pub text: String,
-    /// What to do about it, unless it is fine.
-    pub fix: Option<&'static str>,
-}
-
-/// How much a finding matters.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Severity {
-    /// Nothing is wrong.
-    Fine,
-    /// Training would learn, but less or more slowly than it could.
-    Warning,
-    /// Training could not learn.
-    Failure,
-}
-
-impl Finding {
-    fn fine(topic: &'static str, text: String) -> Self {
-        Self { topic, severity: Severity::Fine, text, fix: None }
-    }
-
-    fn problem(topic: &'static str, is_fatal: bool, text: String, fix: &'static str) -> Self {
-        Self { topic, severity: if is_fatal { Severity::Failure } else { Severity::Warning }, text, fix: Some(fix) }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Evidence {

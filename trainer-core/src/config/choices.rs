@@ -1,0 +1,137 @@
+//! The settings that take one of a few words.
+
+use serde::{Deserialize, Serialize};
+
+/// Declares the words that a key can take.
+macro_rules! choice {
+    ($(#[doc = $doc:literal])* $name:ident { $($(#[$meta:meta])* $word:ident,)* }) => {
+        $(#[doc = $doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$meta])* $word,)*
+        }
+    };
+}
+
+choice! {
+    /// Servers of the Tinker API.
+    ServerKind {
+        /// The hosted service, or `rllm-train serve`.
+        Tinker,
+        /// SkyRL's, on any of its engines.
+        Skyrl,
+        /// `verl_tinker`.
+        Verl,
+    }
+}
+
+choice! {
+    /// The command's backends.
+    BackendKind {
+        /// This machine, with libtorch.
+        Local,
+        /// A server of the Tinker API.
+        Remote,
+    }
+}
+
+choice! {
+    /// Advantage estimators.
+    Estimator {
+        /// The reward less the group's mean, over the group's deviation.
+        Grpo,
+        /// The reward.
+        Reinforce,
+        /// The reward less the mean of the group's others.
+        Rloo,
+        /// The reward less the group's mean, over the batch's deviation of that.
+        ReinforcePlusPlusBaseline,
+        /// The reward less the batch's mean, over the batch's deviation.
+        Prpo,
+    }
+}
+
+choice! {
+    /// What gets an advantage.
+    Credit {
+        /// Each trajectory, from its reward.
+        Trajectory,
+        /// Each step, from its reward among the steps of the same turn in its group.
+        Step,
+        /// Each step, as the evaluator or a trusted agent gave it.
+        Precomputed,
+    }
+}
+
+choice! {
+    /// The kinds of [`Loss`](crate::Loss).
+    LossKind {
+        /// Unclipped.
+        ImportanceSampling,
+        /// No gradient past the clip bounds.
+        Ppo,
+        /// A clipped weight on every token's gradient.
+        Cispo,
+    }
+}
+
+choice! {
+    /// How token losses add up. A sequence is a trajectory, however many rows it has.
+    Aggregation {
+        /// The mean over all tokens.
+        #[serde(rename = "token-mean")]
+        TokenMean,
+        /// The mean over sequences of their sums.
+        #[serde(rename = "seq-mean-token-sum")]
+        SeqMeanTokenSum,
+        /// The mean over sequences of their means.
+        #[serde(rename = "seq-mean-token-mean")]
+        SeqMeanTokenMean,
+    }
+}
+
+choice! {
+    /// What truncated importance sampling takes a ratio over.
+    TisMode {
+        /// Each token.
+        Token,
+        /// Each trajectory.
+        Sequence,
+    }
+}
+
+choice! {
+    /// Learning rate schedules.
+    Schedule {
+        /// It stays at `lr`.
+        Constant,
+        /// It falls in a line, toward 0.
+        Linear,
+        /// It falls along half a cosine, toward 0.
+        Cosine,
+    }
+}
+
+choice! {
+    /// The local backend's CUDA fast paths.
+    FastPath {
+        /// Fused kernels for decoding, sampling and the loss, and several tokens for each wait on the GPU.
+        Kernels,
+        /// Decoding replayed from CUDA graphs. It needs `Kernels`.
+        Graphs,
+        /// One variable-length attention call a layer, for prompts and training.
+        FlashAttention,
+    }
+}
+
+choice! {
+    /// Floating-point formats.
+    Precision {
+        /// 32 bits.
+        F32,
+        /// 16 bits, with f32's range.
+        Bf16,
+    }
+}
