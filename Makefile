@@ -40,10 +40,11 @@ build: $(LIBTORCH_SOURCE)
 wheel: $(TEST_TOOLS)
 	LIBTORCH="$(LIBTORCH)" "$(VENV)/bin/pip" wheel --no-build-isolation --no-deps --wheel-dir dist .
 
+# One thread for each of two workers: libtorch's threads spin, and would starve each other.
 test: $(TEST_TOOLS) $(NODE_PACKAGES)
 	$(CARGO) build $(LOCAL) --all-targets
 	$(CARGO) test $(LOCAL)
-	$(PYTEST)
+	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2
 
 lint: $(TEST_TOOLS)
 	cargo fmt --all --check
