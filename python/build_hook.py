@@ -18,7 +18,8 @@ def libtorch() -> str:
     return str(Path(found.origin).parent)
 
 
-class CargoHook(BuildHookInterface[Any, Any]):
+# hatchling's releases differ in how many type arguments this takes.
+class CargoHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if shutil.which("cargo") is None:
             raise RuntimeError("building needs Rust 1.95 and a C++ compiler; see https://rustup.rs")
