@@ -116,6 +116,14 @@ async fn sample(sampler: &dyn Sampler, temperature: f64) -> Vec<Row> {
     futures::future::join_all(replies).await
 }
 
+/// Rounding can tip a draw over to the next id, after which that one reply goes its own way.
+fn assert_same_draws(ours: &[Row], theirs: &[Row]) {
+    let first_difference =
+        |(a, b): (&Row, &Row)| a.tokens.iter().zip(&b.tokens).map(|(a, b)| a.abs_diff(*b)).find(|step| *step > 0);
+    let steps = Vec::from_iter(ours.iter().zip(theirs).filter_map(first_difference));
+    assert!(ours.len() == theirs.len() && matches!(steps[..], [] | [1]), "replies part by these ids: {steps:?}");
+}
+
 async fn largest_gap(backend: &dyn Backend, batch: &Arc<Batch>) -> f32 {
     let scored = backend.forward(Arc::clone(batch), Weights::Current).await.unwrap();
     let targets = batch.rows.iter().flat_map(|row| &row.targets);
@@ -135,8 +143,8 @@ async fn a_sampler_keeps_its_weights_also_among_calls_to_a_newer_one() {
         let tokens = |rows: Vec<Row>| Vec::from_iter(rows.into_iter().map(|row| row.tokens));
         let newer = backend.publish(1).await.unwrap();
         let (new, old, new_again) = tokio::join!(sample(&*newer, 1.0), sample(&*sampler, 1.0), sample(&*newer, 1.0));
-        assert_eq!(tokens(old), tokens(before.clone()));
-        assert_eq!(tokens(new.clone()), tokens(new_again));
+        assert_same_draws(&old, &before);
+        assert_same_draws(&new, &new_again);
         assert_ne!(tokens(new), tokens(before));
     }
 }

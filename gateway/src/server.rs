@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures::future::BoxFuture;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -33,24 +34,26 @@ pub struct Gateway {
 
 impl Gateway {
     /// Opens the database and starts serving.
-    pub async fn start(config: GatewayConfig) -> Result<Self> {
-        config.validate()?;
-        let (host, port) = (config.host.clone(), config.port);
-        let cannot_listen = || format!("cannot listen on {host}:{port}");
-        let address = resolve(&host, port).await.with_context(cannot_listen)?;
-        ensure!(
-            address.ip().is_loopback()
-                || config.admin_key.is_some()
-                || config.api_key.is_some()
-                || config.allow_unauthenticated,
-            "{host} is not a loopback address, so anyone on the network could read every trace: \
+    pub fn start(config: GatewayConfig) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(async move {
+            config.validate()?;
+            let (host, port) = (config.host.clone(), config.port);
+            let cannot_listen = || format!("cannot listen on {host}:{port}");
+            let address = resolve(&host, port).await.with_context(cannot_listen)?;
+            ensure!(
+                address.ip().is_loopback()
+                    || config.admin_key.is_some()
+                    || config.api_key.is_some()
+                    || config.allow_unauthenticated,
+                "{host} is not a loopback address, so anyone on the network could read every trace: \
              set --admin-key and --api-key, or pass --allow-unauthenticated"
-        );
-        let listener = listen(address).with_context(cannot_listen)?;
-        let address = listener.local_addr()?;
-        let app = App::open(config).await?;
-        let server = tokio::spawn(serve(listener, Arc::clone(&app)));
-        Ok(Self { address, stop: app.stopping.clone().drop_guard(), app, server })
+            );
+            let listener = listen(address).with_context(cannot_listen)?;
+            let address = listener.local_addr()?;
+            let app = App::open(config).await?;
+            let server = tokio::spawn(serve(listener, Arc::clone(&app)));
+            Ok(Self { address, stop: app.stopping.clone().drop_guard(), app, server })
+        })
     }
 
     /// Where the gateway listens, such as `http://127.0.0.1:9090`.

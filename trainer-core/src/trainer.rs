@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use futures::future::BoxFuture;
 use rllm_gateway::{ChatTokenizer, GatewayClient, GatewayConfig};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -83,14 +84,16 @@ impl AgentTrainer {
     }
 
     /// Runs to the last step, on a backend from `provider`.
-    pub async fn train(self, provider: &dyn BackendProvider) -> Result<Summary> {
-        self.config.validate_for_training()?;
-        let folder = RunFolder::claim(&self.config)?;
-        let output = folder.path.clone();
-        match self.stop.run_until_cancelled(self.prepare(provider, folder)).await {
-            Some(run) => run?.train().await,
-            None => Ok(Summary { output, interrupted: true, ..Summary::default() }),
-        }
+    pub fn train(self, provider: &dyn BackendProvider) -> BoxFuture<'_, Result<Summary>> {
+        Box::pin(async move {
+            self.config.validate_for_training()?;
+            let folder = RunFolder::claim(&self.config)?;
+            let output = folder.path.clone();
+            match self.stop.run_until_cancelled(self.prepare(provider, folder)).await {
+                Some(run) => run?.train().await,
+                None => Ok(Summary { output, interrupted: true, ..Summary::default() }),
+            }
+        })
     }
 
     async fn prepare(&self, provider: &dyn BackendProvider, mut folder: RunFolder) -> Result<Run> {

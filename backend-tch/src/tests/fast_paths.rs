@@ -8,14 +8,14 @@ fn tokens(rows: &[Row]) -> Vec<&[u32]> {
     rows.iter().map(|row| &row.tokens[..]).collect()
 }
 
-/// Replies before and after an update.
+/// Replies before and after an update that does not depend on them.
 async fn replies(config: &TrainConfig, tolerance: f32) -> Vec<Row> {
     let (backend, mut replies) = (LocalProvider::default().open(config, None).await.unwrap(), Vec::new());
     for version in 0..2 {
         let batch = Arc::new(Batch::new(sample(&*backend.publish(version).await.unwrap(), 0.5).await, 0.5));
         let gap = largest_gap(&*backend, &batch).await;
         assert!(gap < tolerance, "version {version}: {gap}");
-        backend.forward_backward(Arc::clone(&batch), Loss::ImportanceSampling).await.unwrap();
+        backend.forward_backward(Arc::new(Batch::new(rows(), 0.5)), Loss::CrossEntropy).await.unwrap();
         backend.optim_step(config.training.adam(1, 1)).await.unwrap();
         replies.extend(batch.rows.clone());
     }
@@ -29,7 +29,7 @@ async fn bursts_on_fused_kernels_sample_what_the_plain_decoder_does_before_and_a
         let (model, steady) = (tiny_model_of(family), "training.adam_eps=1e-2");
         let (plain, fast) = (config(&model, &[rank, steady]), config(&model, &[rank, steady, ALL]));
         let (plain, fast) = (replies(&plain, 1e-3).await, replies(&fast, 1e-3).await);
-        assert_eq!(tokens(&fast), tokens(&plain));
+        assert_same_draws(&fast, &plain);
         assert_ne!(tokens(&plain[..10]), tokens(&plain[10..]));
     }
 }

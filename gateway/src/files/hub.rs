@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures::future::BoxFuture;
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 use serde_json::Value;
 
@@ -50,29 +51,31 @@ impl ModelFiles {
     }
 
     /// The path of a file, if the model has it. What is in the cache is used without asking the hub.
-    pub async fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        let Some(repository) = &self.repository else {
-            return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
-        };
-        let fetch = |cached| repository.download_file().filename(file).local_files_only(cached).send();
-        let found = match fetch(true).await {
-            Err(HFError::LocalEntryNotFound { .. }) if !self.is_offline => {
-                if file.ends_with(".safetensors") {
-                    tracing::info!("downloading {file} of {}", self.name);
+    pub fn find<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<Option<PathBuf>>> {
+        Box::pin(async move {
+            let Some(repository) = &self.repository else {
+                return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
+            };
+            let fetch = |cached| repository.download_file().filename(file).local_files_only(cached).send();
+            let found = match fetch(true).await {
+                Err(HFError::LocalEntryNotFound { .. }) if !self.is_offline => {
+                    if file.ends_with(".safetensors") {
+                        tracing::info!("downloading {file} of {}", self.name);
+                    }
+                    fetch(false).await
                 }
-                fetch(false).await
+                cached => cached,
+            };
+            match found {
+                Ok(path) => Ok(Some(path)),
+                Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+                Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => bail!(
+                    "model `{}` is not a folder, and the hub does not give it out: check the name, or set HF_TOKEN",
+                    self.name
+                ),
+                Err(error) => Err(anyhow!("cannot download {file} of model `{}`: {error}", self.name)),
             }
-            cached => cached,
-        };
-        match found {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => bail!(
-                "model `{}` is not a folder, and the hub does not give it out: check the name, or set HF_TOKEN",
-                self.name
-            ),
-            Err(error) => Err(anyhow!("cannot download {file} of model `{}`: {error}", self.name)),
-        }
+        })
     }
 
     /// A JSON file's content, or null if the model has no such file.
@@ -99,17 +102,19 @@ pub(crate) fn end_tokens(configs: &[Value]) -> Vec<u32> {
 }
 
 /// Downloads `datasets/OWNER/NAME[@REVISION]/FILE`, or finds it in the cache.
-pub async fn fetch_dataset(address: &str) -> Result<PathBuf> {
-    let ["datasets", owner, name, file] = address.splitn(4, '/').collect::<Vec<_>>()[..] else {
-        bail!("name one of its files: hf://datasets/OWNER/NAME/FILE");
-    };
-    anyhow::ensure!(
-        !address.split('/').any(|part| part == "..") && !file.contains('*'),
-        "name exactly one of its files"
-    );
-    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-    let repository = HFClient::new()?.dataset(owner, name);
-    Ok(repository.download_file().filename(file).revision(revision).local_files_only(is_offline()).send().await?)
+pub fn fetch_dataset(address: &str) -> BoxFuture<'_, Result<PathBuf>> {
+    Box::pin(async move {
+        let ["datasets", owner, name, file] = address.splitn(4, '/').collect::<Vec<_>>()[..] else {
+            bail!("name one of its files: hf://datasets/OWNER/NAME/FILE");
+        };
+        anyhow::ensure!(
+            !address.split('/').any(|part| part == "..") && !file.contains('*'),
+            "name exactly one of its files"
+        );
+        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+        let repository = HFClient::new()?.dataset(owner, name);
+        Ok(repository.download_file().filename(file).revision(revision).local_files_only(is_offline()).send().await?)
+    })
 }
 
 fn is_offline() -> bool {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use futures::future::BoxFuture;
 use rllm_gateway::{ChatTokenizer, Gateway, GatewayConfig, WorkerConfig};
 
 use self::findings::Evidence;
@@ -38,23 +39,25 @@ impl AgentTrainer {
     /// Finds out whether this run could learn, and changes nothing. `None` if it was stopped.
     ///
     /// With `gateway` set and no model, it checks that gateway's own workers.
-    pub async fn check(mut self, subject: Subject<'_>) -> Result<Option<Report>> {
-        ensure!(self.flow.is_some(), "check runs the agent itself: give --agent, or `agent`");
-        let (asked, scratch) = (Arc::clone(&self.config), tempfile::tempdir()?);
-        let mut config = TrainConfig::clone(&asked);
-        (config.output, config.resume, config.gateway) = (Some(scratch.path().into()), false, None);
-        (config.workflow.retry_limit, config.workflow.max_failed_fraction) = (1, 1.0);
-        self.config = Arc::new(config);
+    pub fn check(mut self, subject: Subject<'_>) -> BoxFuture<'_, Result<Option<Report>>> {
+        Box::pin(async move {
+            ensure!(self.flow.is_some(), "check runs the agent itself: give --agent, or `agent`");
+            let (asked, scratch) = (Arc::clone(&self.config), tempfile::tempdir()?);
+            let mut config = TrainConfig::clone(&asked);
+            (config.output, config.resume, config.gateway) = (Some(scratch.path().into()), false, None);
+            (config.workflow.retry_limit, config.workflow.max_failed_fraction) = (1, 1.0);
+            self.config = Arc::new(config);
 
-        let mut stage = Stage::default();
-        let report = self.stop.run_until_cancelled(self.investigate(&asked, subject, &mut stage)).await;
-        if let Some(gateway) = stage.gateway {
-            gateway.shutdown().await;
-        }
-        if let Some(backend) = stage.backend {
-            backend.close().await;
-        }
-        report.filter(|report| !report.as_ref().is_err_and(is_interruption)).transpose()
+            let mut stage = Stage::default();
+            let report = self.stop.run_until_cancelled(self.investigate(&asked, subject, &mut stage)).await;
+            if let Some(gateway) = stage.gateway {
+                gateway.shutdown().await;
+            }
+            if let Some(backend) = stage.backend {
+                backend.close().await;
+            }
+            report.filter(|report| !report.as_ref().is_err_and(is_interruption)).transpose()
+        })
     }
 
     async fn investigate(&self, asked: &TrainConfig, subject: Subject<'_>, stage: &mut Stage) -> Result<Report> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use futures::future::BoxFuture;
 use rllm_gateway::{ChatTokenizer, GatewayConfig, WorkerConfig};
 
 use super::{AgentTrainer, Summary, host, is_interruption, validation};
@@ -28,41 +29,44 @@ pub enum Subject<'a> {
 
 impl AgentTrainer {
     /// Scores `sampling.val_samples` rollouts of each task in `data.val`. The result is the `last_validation`.
-    pub async fn evaluate(self, subject: Subject<'_>) -> Result<Summary> {
-        self.config.validate()?;
-        ensure!(self.flow.is_some(), "no agent is set: give --agent, or `agent`");
-        ensure!(!self.config.resume, "an evaluation cannot be resumed");
-        ensure!(
-            self.config.gateway.is_none(),
-            "an evaluation has a gateway of its own; to evaluate at a URL, give --base-url"
-        );
-        let mut folder = RunFolder::claim(&self.config)?;
-        let mut summary = Summary { output: folder.path.clone(), ..Summary::default() };
-        let prepared = self.stop.run_until_cancelled(async {
-            let tasks = self.config.data.val.as_ref().context("no tasks are set: give --val-dataset, or `data.val`")?;
-            anyhow::Ok((self.dataset(tasks).await?, self.serve(subject).await?))
-        });
-        let Some((tasks, (settings, policy))) = prepared.await.transpose()? else {
-            return Ok(Summary { interrupted: true, ..summary });
-        };
-        folder.start(&self.config, None)?;
-        let (gateway, client) = host::embed(&self.config, &folder, settings).await?;
-        let runner = Arc::new(self.runner(client, &folder));
-        policy.into_iter().for_each(|policy| gateway.set_policy(policy));
-        let rollouts = validation::roll_out(&runner, &tasks, 0).await;
-        gateway.shutdown().await;
-        if rollouts.as_ref().is_err_and(is_interruption) {
-            return Ok(Summary { interrupted: true, ..summary });
-        }
-        let (rollouts, validation) = rollouts?;
-        let episodes: Vec<_> = rollouts.iter().map(|rollout| &rollout.episode).collect();
-        let mut metrics = Metrics::for_step(0);
-        metrics.add_episodes(&episodes);
-        metrics.extend(&validation.metrics);
-        folder.log_episodes("step-0", &episodes)?;
-        folder.log_metrics(&metrics)?;
-        summary.last_validation = Some(validation);
-        Ok(summary)
+    pub fn evaluate(self, subject: Subject<'_>) -> BoxFuture<'_, Result<Summary>> {
+        Box::pin(async move {
+            self.config.validate()?;
+            ensure!(self.flow.is_some(), "no agent is set: give --agent, or `agent`");
+            ensure!(!self.config.resume, "an evaluation cannot be resumed");
+            ensure!(
+                self.config.gateway.is_none(),
+                "an evaluation has a gateway of its own; to evaluate at a URL, give --base-url"
+            );
+            let mut folder = RunFolder::claim(&self.config)?;
+            let mut summary = Summary { output: folder.path.clone(), ..Summary::default() };
+            let prepared = self.stop.run_until_cancelled(async {
+                let tasks =
+                    self.config.data.val.as_ref().context("no tasks are set: give --val-dataset, or `data.val`")?;
+                anyhow::Ok((self.dataset(tasks).await?, self.serve(subject).await?))
+            });
+            let Some((tasks, (settings, policy))) = prepared.await.transpose()? else {
+                return Ok(Summary { interrupted: true, ..summary });
+            };
+            folder.start(&self.config, None)?;
+            let (gateway, client) = host::embed(&self.config, &folder, settings).await?;
+            let runner = Arc::new(self.runner(client, &folder));
+            policy.into_iter().for_each(|policy| gateway.set_policy(policy));
+            let rollouts = validation::roll_out(&runner, &tasks, 0).await;
+            gateway.shutdown().await;
+            if rollouts.as_ref().is_err_and(is_interruption) {
+                return Ok(Summary { interrupted: true, ..summary });
+            }
+            let (rollouts, validation) = rollouts?;
+            let episodes: Vec<_> = rollouts.iter().map(|rollout| &rollout.episode).collect();
+            let mut metrics = Metrics::for_step(0);
+            metrics.add_episodes(&episodes);
+            metrics.extend(&validation.metrics);
+            folder.log_episodes("step-0", &episodes)?;
+            folder.log_metrics(&metrics)?;
+            summary.last_validation = Some(validation);
+            Ok(summary)
+        })
     }
 
     async fn serve(&self, subject: Subject<'_>) -> Result<(GatewayConfig, Option<rllm_gateway::Policy>)> {
