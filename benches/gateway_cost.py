@@ -162,7 +162,16 @@ def measure_disk(worker: str, turns: int) -> None:
 
 def time_viewer(server: Server) -> None:
     """A filter that matches nothing is the slowest, since it reads every session."""
-    for page in ["list", "list?search=nothing", "list?outcome=right", "list?task=nothing", "episode?id=5", "metrics"]:
+    scores = ((f"/sessions/{it}/reward", encode({"reward": it % 2, "task_id": it // 8})) for it in range(100_000))
+    server.load(scores, 16)
+    for page in [
+        "list",
+        "list?search=nothing",
+        "list?outcome=unscored",
+        "list?task=nothing",
+        "episode?id=5",
+        "metrics",
+    ]:
         start = time.perf_counter()
         server.load([(f"/ui/api/{page}", b"")])
         print(f"the viewer's {page}: {1e3 * (time.perf_counter() - start):.0f} ms")
