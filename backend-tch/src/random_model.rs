@@ -30,6 +30,13 @@ pub(crate) fn settings(shape: &str) -> Result<Value> {
 
 /// Writes a model that `transformers` loads too. Returns how many words it has.
 pub fn write_random_model(shape: &str, folder: &Path) -> Result<usize> {
+    // On a thread that ends and takes its OpenMP workers along. With more of them than cores, the engine's would sleep
+    // after every operation.
+    let written = std::thread::scope(|scope| scope.spawn(|| write(shape, folder)).join());
+    written.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn write(shape: &str, folder: &Path) -> Result<usize> {
     let settings = settings(shape)?;
     let config = ModelConfig::parse(&settings)?;
     tch::manual_seed(0);
