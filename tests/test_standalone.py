@@ -17,7 +17,7 @@ import pytest
 from harness import EXAMPLES, ROOT, Run, read_jsonl, started, wait_until
 from programs.letters import letters
 from reference import relative_error, saved_weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tinker_servers import TinkerServer
 
 QUESTION = [{"role": "user", "content": "Say something."}]
@@ -33,6 +33,17 @@ def pulling(run, gateway):
     """The same run, without an agent, an evaluator or tasks of its own."""
     run.flags |= {"gateway": gateway.url, "agent": None, "evaluator": None, "train_dataset": None}
     return run
+
+
+@pytest.fixture
+def endless(pulling, tiny_model, tmp_path):
+    """Its replies run to their limit: the end token's logit is 0, too far below the best to be drawn this cold."""
+    model = shutil.copytree(tiny_model(), tmp_path / "endless")
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][-1] = 0
+    save_file(weights, model / "model.safetensors")
+    pulling.flags |= {"model": model, "temperature": 0.05}
+    return pulling
 
 
 def policies(gateway):
@@ -263,21 +274,21 @@ def test_a_version_1_run_on_a_version_1_server_resumes_with_its_waiting_sessions
     assert sorted(steps) == [1, 2]
 
 
-def test_a_reply_goes_on_where_it_was_when_the_trainer_comes_back(pulling, gateway):
-    settings = {"max_tokens": 1500, "batch_size": 1, "group_size": 2, "temperature": 0.05}
-    trainer = pulling.start(**settings)
+def test_a_reply_goes_on_where_it_was_when_the_trainer_comes_back(endless, gateway):
+    settings = {"max_tokens": 1500, "batch_size": 1, "group_size": 2}
+    trainer = endless.start(**settings)
     wait_for_policy(gateway)
     with gateway.http.stream("POST", "/sessions/s/v1/completions", json={"prompt": "ab", "stream": True}) as reply:
         lines = reply.iter_lines()
         next(lines)
         trainer.kill(), trainer.wait()
-        trainer = pulling.start("--resume", **settings)
+        trainer = endless.start("--resume", **settings)
         assert [line for line in lines if line][-1] == "data: [DONE]"
     (trace,) = gateway.traces()
     assert (trace["weight_version"], trace["metadata"]["later_weight_versions"]) == (0, [1])
     assert len(trace["completion_token_ids"]) == len(trace["logprobs"]) == 1500
     gateway.post("/sessions/s/reward", reward=1, task_id="t")
-    wait_until(lambda: reasons(pulling) == {"s": "rolled_back"})
+    wait_until(lambda: reasons(endless) == {"s": "rolled_back"})
 
 
 def test_calls_wait_for_the_trainer_up_to_a_limit_also_after_a_restart(pulling, start_gateway):
@@ -321,8 +332,8 @@ def test_another_database_for_a_while_trains_nothing_twice_and_reuses_no_version
     assert gateway.traces("later")[0]["weight_version"] > pulling.series("weight_version")[-1] + 1
 
 
-def test_a_gateway_that_is_told_to_stop_finishes_the_policys_replies(pulling, gateway):
-    pulling.start(max_tokens=600, temperature=0.05)
+def test_a_gateway_that_is_told_to_stop_finishes_the_policys_replies(endless, gateway):
+    endless.start(max_tokens=600)
     wait_for_policy(gateway)
     with gateway.http.stream("POST", "/sessions/s/v1/completions", json={"prompt": "ab", "stream": True}) as reply:
         lines = reply.iter_lines()
