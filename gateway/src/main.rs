@@ -47,7 +47,9 @@ async fn serve(config: GatewayConfig) -> Result<()> {
     // Past a limit on file size a write then fails, as on a full disk, where by default the process would die.
     let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let gateway = Gateway::start(config).await?;
-    eprintln!("listening on {}", gateway.url());
+    // In one write, so that a script which waits for this line never reads half of it.
+    let ready = format!("listening on {}\n", gateway.url());
+    eprint!("{ready}");
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
