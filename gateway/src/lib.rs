@@ -12,6 +12,7 @@ mod clock;
 mod completions;
 mod config;
 mod dialect;
+mod drained;
 mod episode;
 mod error;
 mod export;
@@ -53,6 +54,7 @@ pub mod internal {
     pub use crate::client::{EndedSession, FeedPage};
     pub use crate::clock::{local_time, unix_now};
     pub use crate::completions::print_completions;
+    pub use crate::drained::drain_when_dropped;
     pub use crate::export::export;
     pub use crate::files::{
         hub::{ModelFiles, fetch_dataset},

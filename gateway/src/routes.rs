@@ -14,6 +14,7 @@ mod viewer;
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::request::Parts;
 use hyper::body::Incoming;
@@ -23,12 +24,13 @@ use serde_json::json;
 use self::path::{Management, Route};
 use crate::app::App;
 use crate::dialect::Dialect;
+use crate::drained::drain_when_dropped;
 use crate::error::ApiError;
 
 type Result<T = Response> = std::result::Result<T, ApiError>;
 
 pub(crate) async fn dispatch(app: Arc<App>, request: http::Request<Incoming>) -> Response {
-    let (head, body) = request.into_parts();
+    let (head, body) = drain_when_dropped(request.map(Body::new)).await.into_parts();
     match path::parse(&head.method, head.uri.path()) {
         Ok(Route::Health) => ok(json!({"status": "ok"})).into_response(),
         Ok(Route::OpenApi) => open_api().into_response(),
@@ -36,14 +38,11 @@ pub(crate) async fn dispatch(app: Arc<App>, request: http::Request<Incoming>) ->
             .unwrap_or_else(|| ApiError::not_found("the viewer has no such file").into_response()),
         Ok(Route::Inference(target)) => inference::serve(app, target, head, body).await,
         Ok(Route::Management(route)) => Box::pin(manage(&app, route, head, body)).await.into_response(),
-        Err(error) => {
-            body::discard(body);
-            Dialect::of_path(head.uri.path()).refuse(error)
-        }
+        Err(error) => Dialect::of_path(head.uri.path()).refuse(error),
     }
 }
 
-async fn manage(app: &App, route: Management, head: Parts, body: Incoming) -> Result {
+async fn manage(app: &App, route: Management, head: Parts, body: Body) -> Result {
     app.access.allow_management(&app.access.identify(&head.headers, &app.store)?, &head.headers)?;
     let body = body::read(app, body).await?;
     match route {

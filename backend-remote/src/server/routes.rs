@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, Path, Request, State as Extract};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn_with_state, map_request};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use bytes::Bytes;
 use reqwest::StatusCode;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, ORIGIN, USER_AGENT};
-use rllm_gateway::internal::digest;
+use rllm_gateway::internal::{digest, drain_when_dropped};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -65,7 +65,12 @@ pub(super) fn router(state: Arc<State>) -> Router {
         .route("/healthz", get(constant(json!({"status": "ok"}))))
         .route("/files/{model}/{kind}/{name}/{expiry}/{signature}/{file}", get(saved::file));
     let unknown = async || Refusal::not_found("this server has no such route");
-    Router::new().nest("/api/v1", api).fallback(unknown).layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(state)
+    Router::new()
+        .nest("/api/v1", api)
+        .fallback(unknown)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(map_request(drain_when_dropped))
+        .with_state(state)
 }
 
 fn header(headers: &HeaderMap, name: HeaderName) -> &str {

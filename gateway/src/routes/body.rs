@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -29,14 +29,14 @@ impl AsRef<[u8]> for Budgeted {
     }
 }
 
-pub(super) async fn read(app: &App, mut body: Incoming) -> Result<Bytes> {
-    let collected = tokio::time::timeout(READ_TIMEOUT, collect(app, &mut body)).await;
+pub(super) async fn read(app: &App, body: Body) -> Result<Bytes> {
+    let collected = tokio::time::timeout(READ_TIMEOUT, collect(app, body)).await;
     let too_slow =
         || ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the request's body took too long to arrive");
-    collected.map_err(|_| too_slow())?.inspect_err(|_| discard(body))
+    collected.map_err(|_| too_slow())?
 }
 
-async fn collect(app: &App, body: &mut Incoming) -> Result<Bytes> {
+async fn collect(app: &App, mut body: Body) -> Result<Bytes> {
     let announced = body.size_hint().lower();
     check_size(announced)?;
     let mut read = Budgeted { bytes: Vec::with_capacity(announced as usize), share: None };
@@ -54,13 +54,6 @@ async fn collect(app: &App, body: &mut Incoming) -> Result<Bytes> {
         read.bytes.extend_from_slice(data);
     }
     Ok(Bytes::from_owner(read))
-}
-
-/// Reads on after a refusal, for a while: a client that is still sending would get a reset in place of the error.
-pub(super) fn discard(mut body: Incoming) {
-    tokio::spawn(tokio::time::timeout(Duration::from_secs(10), async move {
-        while let Some(Ok(_)) = body.frame().await {}
-    }));
 }
 
 fn check_size(bytes: u64) -> Result<()> {

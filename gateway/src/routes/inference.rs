@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use hyper::body::Incoming;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::answer::answer;
@@ -30,7 +30,7 @@ pub(super) struct Admitted {
     pub ticket: (Instant, OwnedSemaphorePermit),
 }
 
-pub(super) async fn serve(app: Arc<App>, target: Target, head: Parts, body: Incoming) -> Response {
+pub(super) async fn serve(app: Arc<App>, target: Target, head: Parts, body: Body) -> Response {
     let dialect = target.endpoint.dialect();
     let admitted = match admit(&app, &target, &head.headers, body).await {
         Ok(admitted) => admitted,
@@ -45,15 +45,9 @@ pub(super) async fn serve(app: Arc<App>, target: Target, head: Parts, body: Inco
     response
 }
 
-async fn admit(app: &App, target: &Target, headers: &HeaderMap, body: Incoming) -> Result<Admitted> {
+async fn admit(app: &App, target: &Target, headers: &HeaderMap, body: Body) -> Result<Admitted> {
     let arrived = Instant::now();
-    let (named, slot) = match reserve(app, target, headers) {
-        Ok(reserved) => reserved,
-        Err(error) => {
-            body::discard(body);
-            return Err(error);
-        }
-    };
+    let (named, slot) = reserve(app, target, headers)?;
     let body = body::read(app, body).await?;
     let is_named = named.is_some();
     let uid = named.or_else(|| session_continued(app, target, &body));

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{Conversation, Query, Vocabularies};
 use crate::access::Access;
 use crate::chat::Vocabulary;
+use crate::drained::drain_when_dropped;
 use crate::error::ApiError;
 use crate::files::hub::ModelFiles;
 use crate::{server, store};
@@ -68,7 +69,8 @@ impl RunViewer {
         let access = Access::for_admin(self.admin_key.as_deref());
         let state = Arc::new(State { run: self, access, vocabularies: Arc::new(move |_| vocabulary.clone()) });
         ready(listener.local_addr()?);
-        Ok(axum::serve(listener, axum::Router::new().fallback(move |head| answer(Arc::clone(&state), head))).await?)
+        let router = axum::Router::new().fallback(move |head| answer(Arc::clone(&state), head));
+        Ok(axum::serve(listener, router.layer(axum::middleware::map_request(drain_when_dropped))).await?)
     }
 }
 
