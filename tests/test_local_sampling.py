@@ -61,7 +61,7 @@ class Verdict(BaseModel):
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
-def test_langchains_structured_output_is_enforced_and_left_out_of_the_loss(run, method):
+def test_langchains_structured_output_is_enforced_and_trained(run, method):
     def agent(client):
         chat = ChatOpenAI(model="m", base_url=str(client.base_url), api_key=client.api_key, max_retries=0)
         assert isinstance(chat.with_structured_output(Verdict, method=method).invoke("Well?"), Verdict)
@@ -69,9 +69,9 @@ def test_langchains_structured_output_is_enforced_and_left_out_of_the_loss(run, 
 
     train_with(run, agent, max_tokens=200, batch_size=1)
     (metrics,), traces = run.metrics, run.traces().values()
-    constrained = sum(len(it["logprobs"]) for it in traces if "grammar" in it["metadata"].get("untrainable", ""))
+    constrained = sum(len(it["logprobs"]) for it in traces if "grammar" in it["metadata"])
     assert len(traces) == 2 * 4 and metrics["tokens/constrained"] == constrained > 0
-    assert metrics["tokens/trained"] == metrics["tokens/sampled"] - constrained
+    assert metrics["tokens/trained"] == metrics["tokens/sampled"]
     assert metrics["logprob_gap/max_abs"] < 1e-3
 
 

@@ -141,6 +141,10 @@ impl Sampler for LocalSnapshot {
     fn takes_grammars(&self) -> bool {
         true
     }
+
+    fn grammars_are_replayed(&self) -> bool {
+        true
+    }
 }
 
 #[async_trait]

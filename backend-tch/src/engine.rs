@@ -18,6 +18,7 @@ use rllm_gateway::SampleRequest;
 use rllm_trainer_core::internal::Lora;
 use rllm_trainer_core::{Adam, TrainConfig};
 
+use crate::grammar::Grammars;
 use crate::memory::Footprint;
 use crate::placement::{Placement, to_vec};
 use crate::sampling::{Request, SamplingEngine, TokenSender};
@@ -72,6 +73,7 @@ pub(crate) struct Engine {
     partial_gradients: HashSet<WeightsId>,
     /// This is `None` where outside servers sample, so that training has all the memory.
     sampling: Option<SamplingEngine>,
+    grammars: Grammars,
     budget: Budget,
     /// Once memory has run out, no training pass plans with more bytes than this.
     memory_ceiling: usize,
@@ -90,6 +92,7 @@ impl Engine {
         placement.enter()?;
 
         let budget = Budget::new(local.micro_batch_tokens, placement);
+        let grammars = Grammars::new(source.tokenizer(), model.vocabulary as usize);
         let base = BaseModel::new(source, placement);
         let sampling = if config.inference.is_used() {
             None
@@ -99,6 +102,7 @@ impl Engine {
             let slots = footprint(&base).cache_slots(local.kv_cache_gb, available, trains_all);
             Some(SamplingEngine::new(
                 &base,
+                grammars.clone(),
                 slots,
                 local,
                 budget.prefill_tokens,
@@ -111,6 +115,7 @@ impl Engine {
             with_gradient: HashSet::new(),
             partial_gradients: HashSet::new(),
             sampling,
+            grammars,
             budget,
             memory_ceiling: usize::MAX,
             threads: Threads::new(),

@@ -3,7 +3,7 @@
 //! Pass [`LocalProvider`] to `AgentTrainer::train`.
 
 // Imports point one way:
-// provider → self_test → backend → engine → sampling, training → weights → models → layers → cpu, kernels → native
+// provider → self_test → backend → engine → sampling, training → grammar, weights → models → layers → cpu, kernels → native
 
 mod backend;
 mod counters;
@@ -11,6 +11,7 @@ mod cpu;
 mod engine;
 mod error;
 mod fetch;
+mod grammar;
 mod kernels;
 mod layers;
 mod memory;

@@ -7,7 +7,6 @@ mod burst;
 mod draw;
 mod free_slots;
 mod fused;
-mod grammar;
 mod pass;
 mod prefix_tree;
 mod scheduler;
@@ -24,13 +23,13 @@ use rllm_trainer_core::config::LocalConfig;
 use tch::Tensor;
 
 use self::fused::FusedRunner;
-use self::grammar::{Constraint, Grammars};
 use self::prefix_tree::PrefixTree;
 use self::scheduler::Scheduler;
 use self::sequence::ActiveSequence;
 pub(crate) use self::sequence::TokenSender;
 use crate::counters::TOKENS_COMPUTED;
 use crate::error::explain;
+use crate::grammar::{Constraint, Grammars};
 use crate::kernels::Kernels;
 use crate::layers::{KeysValues, LONGEST_RUN, Runs};
 use crate::models::Decoder;
@@ -76,12 +75,12 @@ pub(crate) struct SamplingEngine {
 impl SamplingEngine {
     pub fn new(
         base: &BaseModel,
+        grammars: Grammars,
         affordable_slots: usize,
         config: &LocalConfig,
         prefill_tokens: usize,
     ) -> Result<Self> {
-        let source = &base.source;
-        let model = &source.config;
+        let model = &base.source.config;
         let slots = affordable_slots.min(config.max_sequences * (model.context + BURST_STEPS));
         ensure!(
             slots >= 2,
@@ -103,7 +102,7 @@ impl SamplingEngine {
         let tree = PrefixTree::new(slots, headroom);
         Ok(Self {
             scheduler: Scheduler::new(tree, config.max_sequences, prefill_tokens),
-            grammars: Grammars::new(source.tokenizer(), model.vocabulary as usize),
+            grammars,
             fused: None,
             cache: Vec::new(),
             slots,
@@ -241,7 +240,7 @@ impl SamplingEngine {
     /// Compiles a request's grammar, if it has one, and checks that the request can be sampled.
     fn accept(&mut self, request: &mut SampleRequest) -> Result<Option<Constraint>> {
         let constraint = match request.grammar.take() {
-            Some(grammar) => Some(self.grammars.compile(grammar, &request.stop_tokens)?),
+            Some(grammar) => Some(self.grammars.compile(&grammar, &request.stop_tokens)?),
             None => None,
         };
         self.check(request)?;

@@ -2,6 +2,7 @@
 //! the decoder over each, and the optimizer applies the sum of their gradients.
 
 mod loss;
+mod masks;
 pub(crate) mod optimizer;
 mod pack;
 mod scorer;

@@ -23,6 +23,12 @@ pub trait Sampler: Send + Sync {
     fn takes_grammars(&self) -> bool {
         false
     }
+
+    /// Whether whoever trains on its replies scores each token under its grammar's mask. If not, a
+    /// reply under a grammar is marked as untrainable.
+    fn grammars_are_replayed(&self) -> bool {
+        false
+    }
 }
 
 /// A sampler's error for a request that can never work, which the client gets as a 400.

@@ -98,6 +98,12 @@ impl Trace {
         self.metadata.contains_key("constrained")
     }
 
+    /// The grammar that it was sampled under, in llguidance's Lark syntax, if its trainer replays
+    /// that. Each logprob is then taken among the tokens that the grammar allowed.
+    pub fn grammar(&self) -> Option<&str> {
+        self.metadata.get("grammar")?.as_str()
+    }
+
     /// The versions of all weights that had a part in it. There are several if its trainer was
     /// restarted in mid-reply.
     pub fn weight_versions(&self) -> impl Iterator<Item = i64> {

@@ -3,6 +3,7 @@
 
 mod loss;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -154,12 +155,46 @@ pub struct Row {
     pub tokens: Vec<u32>,
     /// The tokens that have a loss, in order.
     pub targets: Vec<Target>,
+    /// The replies that were sampled under a grammar, in order. There are none unless the backend's
+    /// sampler says [`Sampler::grammars_are_replayed`].
+    pub grammars: Vec<GrammarSpan>,
 }
 
 impl Row {
-    /// A row with both its fields.
+    /// A row whose targets were sampled freely.
     pub fn new(tokens: Vec<u32>, targets: Vec<Target>) -> Self {
-        Self { tokens, targets }
+        Self {
+            tokens,
+            targets,
+            grammars: Vec::new(),
+        }
+    }
+
+    /// The reply under a grammar that has the token at `position`, if there is one.
+    pub fn grammar_at(&self, position: usize) -> Option<&GrammarSpan> {
+        let earlier = self
+            .grammars
+            .partition_point(|span| span.positions.end <= position);
+        let span = self.grammars.get(earlier)?;
+        span.positions.contains(&position).then_some(span)
+    }
+}
+
+/// A reply that was sampled under a grammar. Each of its tokens is scored among those that the
+/// grammar allowed in its place, so one that was forced has a logprob of 0 and no gradient.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct GrammarSpan {
+    /// Where the reply stands in its row.
+    pub positions: Range<usize>,
+    /// The grammar, in llguidance's Lark syntax. It names the token that ends the reply.
+    pub grammar: Arc<str>,
+}
+
+impl GrammarSpan {
+    /// A span with both its fields.
+    pub fn new(positions: Range<usize>, grammar: Arc<str>) -> Self {
+        Self { positions, grammar }
     }
 }
 

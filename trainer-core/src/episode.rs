@@ -1,6 +1,7 @@
 //! What an agent is given, and what it did: tasks, episodes, trajectories and steps.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
@@ -202,10 +203,13 @@ pub struct Step {
     /// The ids that the model sampled.
     #[serde(skip_deserializing)]
     pub response_ids: Vec<u32>,
-    /// The log-probability of each sampled id. A reply that was sampled under a grammar has none,
-    /// and gets no loss.
+    /// The log-probability of each sampled id. A reply that was sampled under a constraint that
+    /// training cannot replay has none, and gets no loss.
     #[serde(skip_deserializing)]
     pub logprobs: Vec<f32>,
+    /// The grammar that the reply was sampled under, and is scored under.
+    #[serde(skip)]
+    pub(crate) grammar: Option<Arc<str>>,
     /// The step's advantage. The trainer sets it, except with `algorithm.credit: precomputed`.
     pub advantage: Option<StepAdvantage>,
     /// The version of the weights that sampled the reply.

@@ -182,6 +182,10 @@ impl Sampler for Versioned {
     fn takes_grammars(&self) -> bool {
         self.sampler.takes_grammars()
     }
+
+    fn grammars_are_replayed(&self) -> bool {
+        self.sampler.grammars_are_replayed()
+    }
 }
 
 #[cfg(test)]

@@ -27,7 +27,9 @@ mod update;
 
 /// The macro that implementations of this crate's traits need.
 pub use async_trait::async_trait;
-pub use backend::{Adam, Backend, BackendProvider, Batch, Logprobs, Loss, Row, Target, Weights};
+pub use backend::{
+    Adam, Backend, BackendProvider, Batch, GrammarSpan, Logprobs, Loss, Row, Target, Weights,
+};
 pub use config::TrainConfig;
 pub use episode::{Episode, Step, StepAdvantage, Task, TerminationReason, Trajectory};
 pub use flow::{AgentConfig, AgentFlow, EvalOutput, Evaluator, Retry, Signal};

@@ -57,7 +57,7 @@ impl Metrics {
                 .flat_map(|trajectory| &trajectory.steps)
         };
         let lengths = || steps().map(|step| step.response_ids.len());
-        let constrained = steps().filter(|step| step.logprobs.is_empty());
+        let constrained = steps().filter(|step| step.grammar.is_some() || step.logprobs.is_empty());
         let constrained_tokens: usize = constrained.map(|step| step.response_ids.len()).sum();
         let branched = steps().filter(|step| step.metadata.contains_key("branch"));
         let mean_length = mean(lengths().map(|length| length as f64));

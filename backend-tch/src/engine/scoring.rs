@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::free_memory;
 use super::{Engine, WeightsId, footprint};
 use crate::error::{explain, is_out_of_memory};
+use crate::grammar::Grammars;
 use crate::memory::{Activations, Allowance, PassSize};
 use crate::models::Decoder;
 use crate::native;
@@ -19,6 +20,7 @@ const ROOMY_PACK_TOKENS: usize = 2048;
 struct Job<'a> {
     weights: &'a Parameters,
     batch: &'a Batch,
+    grammars: Grammars,
     loss: Option<Loss>,
     abandoned: &'a CancellationToken,
 }
@@ -46,6 +48,7 @@ impl Engine {
         let job = Job {
             weights: &weights,
             batch,
+            grammars: self.grammars.clone(),
             loss,
             abandoned,
         };
@@ -194,6 +197,7 @@ impl MicroBatch {
         let mut scorer = Scorer {
             decoder,
             batch: job.batch,
+            grammars: &job.grammars,
             pack: &self.pack,
             logprobs,
             logit_rows: self.logit_rows,

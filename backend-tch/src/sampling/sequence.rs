@@ -5,8 +5,8 @@ use rand::{RngExt, SeedableRng};
 use rllm_gateway::{Finish, SampleRequest, SampledToken};
 
 use super::draw::{Draw, DrawnToken, Settings};
-use super::grammar::Constraint;
 use super::prefix_tree::{Edge, PrefixTree, Slot};
+use crate::grammar::Constraint;
 
 /// Where a sequence's tokens go. Dropping the receiving end cancels the sequence.
 pub(crate) type TokenSender = tokio::sync::mpsc::UnboundedSender<anyhow::Result<SampledToken>>;

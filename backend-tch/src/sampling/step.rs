@@ -108,9 +108,9 @@ impl Draws {
         mut row: usize,
     ) -> Result<()> {
         if let Some(constraint) = &mut sequence.constraint {
-            let (rows, vocabulary) = logits.size2()?;
-            let bias = match constraint.bias(vocabulary as usize) {
-                Ok(bias) => bias,
+            let (rows, _) = logits.size2()?;
+            let forbidden = match constraint.forbidden() {
+                Ok(forbidden) => Tensor::f_from_slice(&forbidden)?.f_to(logits.device())?,
                 Err(error) => {
                     sequence.fail(error.context("the grammar could not be followed"));
                     return Ok(());
@@ -118,7 +118,7 @@ impl Draws {
             };
             let masked = logits
                 .f_narrow(0, row as i64, 1)?
-                .f_add(&Tensor::f_from_slice(&bias)?.f_to(logits.device())?)?;
+                .f_masked_fill(&forbidden, f64::NEG_INFINITY)?;
             row = rows as usize + self.masked_rows.len();
             self.masked_rows.push(masked);
         }

@@ -6,7 +6,9 @@ use tch::Tensor;
 use tokio_util::sync::CancellationToken;
 
 use super::loss::{ScoredChunk, backpropagate};
+use super::masks::Masks;
 use super::pack::{Pack, PackedTarget};
+use crate::grammar::Grammars;
 use crate::memory::Activations;
 use crate::models::{Decoder, Pass};
 
@@ -14,6 +16,7 @@ use crate::models::{Decoder, Pass};
 pub(crate) struct Scorer<'a> {
     pub decoder: &'a Decoder,
     pub batch: &'a Batch,
+    pub grammars: &'a Grammars,
     pub pack: &'a Pack,
     pub logprobs: &'a mut Logprobs,
     /// How many tokens' logits may exist at once.
@@ -91,34 +94,37 @@ impl Scorer<'_> {
     /// of the loss with respect to `hidden`, `[tokens, hidden]`, which is zero without a loss.
     fn run_head(&mut self, hidden: &Tensor, loss: Option<Loss>) -> Result<Tensor> {
         let placement = self.decoder.placement;
-        let targets_by_node: Vec<_> = self
+        let mut masks = Masks::new(self.batch, self.grammars);
+        let targets_by_row: Vec<_> = self
             .pack
             .targets
-            .chunk_by(|a, b| a.node == b.node)
+            .chunk_by(|first, second| masks.share_logits(first, second))
             .collect();
 
         let hidden = hidden.f_detach()?;
         let mut gradient = hidden.f_zeros_like()?;
-        for chunk in targets_by_node.chunks(self.logit_rows) {
+        for chunk in targets_by_row.chunks(self.logit_rows) {
             self.check_wanted()?;
             let nodes = placement.indices(chunk.iter().map(|targets| targets[0].node))?;
             // `[nodes, hidden]`
             let states = hidden
                 .f_index_select(0, &nodes)?
                 .f_set_requires_grad(loss.is_some())?;
-            self.score_chunk(&states, chunk, loss)?;
+            let logits = masks.apply(self.decoder.logits(&states)?, chunk)?;
+            self.score_chunk(logits, chunk, loss)?;
             if loss.is_some() {
-                gradient = gradient.f_index_copy_(0, &nodes, &states.f_grad()?)?;
+                // A node has several rows if replies under different grammars start there.
+                gradient = gradient.f_index_add_(0, &nodes, &states.f_grad()?)?;
             }
         }
         Ok(gradient)
     }
 
-    /// Records the logprobs of the targets of each row of `states`. With a loss, it also sends the
-    /// gradient back as far as `states`.
+    /// Records the logprobs of the targets of each row of `logits`. With a loss, it also sends the
+    /// gradient back through the head.
     fn score_chunk(
         &mut self,
-        states: &Tensor,
+        logits: Tensor,
         targets_by_row: &[&[PackedTarget]],
         loss: Option<Loss>,
     ) -> Result<()> {
@@ -132,7 +138,6 @@ impl Scorer<'_> {
             }
         }
 
-        let logits = self.decoder.logits(states)?;
         let scored = ScoredChunk::new(
             logits,
             cells,

@@ -36,6 +36,8 @@ pub struct Registration {
     pub tokenizer: TokenizerFiles,
     pub context_length: usize,
     pub takes_grammars: bool,
+    #[serde(default)]
+    pub grammars_are_replayed: bool,
     /// Left out, it is `tempered`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logprob_kind: Option<LogprobKind>,

@@ -20,6 +20,9 @@ pub(crate) struct CallFacts {
     /// Whether a grammar or a like setting limited what could be sampled.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub constrained: bool,
+    /// The grammar, if the trainer replays it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grammar: Option<String>,
     /// The versions that took over from the trace's `weight_version` in mid-reply.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub later_weight_versions: Vec<i64>,

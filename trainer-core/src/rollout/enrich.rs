@@ -3,6 +3,7 @@
 //! Calls are placed by id and by name, never by position.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rllm_gateway::Trace;
@@ -33,7 +34,10 @@ impl DeliveredCall {
         prompts: &Prompts,
         must_be_trainable: bool,
     ) -> Result<Self> {
-        if trace.is_constrained() {
+        let grammar = trace.grammar().map(Arc::from);
+        // A grammar is as long as the tools' schemas, which would swell the logs at every turn.
+        trace.metadata.shift_remove("grammar");
+        if trace.is_constrained() && grammar.is_none() {
             // Its reply stays in the row as context. Without logprobs it gets no loss.
             trace.logprobs.clear();
         } else if must_be_trainable {
@@ -53,6 +57,7 @@ impl DeliveredCall {
                 .iter()
                 .map(|logprob| *logprob as f32)
                 .collect(),
+            grammar,
             weight_version: recorded.weight_version,
             ..Step::default()
         };
@@ -97,7 +102,8 @@ fn check_trainable(trace: &Trace, prompts: &Prompts) -> Result<()> {
 }
 
 /// Puts every call in exactly one of the episode's trajectories.
-pub(super) fn enrich(episode: &mut Episode, calls: Vec<DeliveredCall>) -> Result<()> {
+pub(super) fn enrich(episode: &mut Episode, mut calls: Vec<DeliveredCall>) -> Result<()> {
+    share_grammars(&mut calls);
     if episode.answer().is_none() {
         let last_reply = calls
             .last()
@@ -128,6 +134,22 @@ pub(super) fn enrich(episode: &mut Episode, calls: Vec<DeliveredCall>) -> Result
         }
     }
     Ok(())
+}
+
+/// Keeps one copy of a grammar that many turns were sampled under.
+fn share_grammars(calls: &mut [DeliveredCall]) {
+    let mut known: HashSet<Arc<str>> = HashSet::new();
+    for grammar in calls
+        .iter_mut()
+        .filter_map(|call| call.step.grammar.as_mut())
+    {
+        match known.get(grammar) {
+            Some(same) => *grammar = Arc::clone(same),
+            None => {
+                known.insert(Arc::clone(grammar));
+            }
+        }
+    }
 }
 
 /// Takes the steps that the agent listed out of its trajectories, and returns them by their ids.

@@ -182,6 +182,7 @@ async fn registration(
         tokenizer: TokenizerFiles::load_adapted(&model.name, model.start.as_deref()).await?,
         context_length: sampler.context_length(),
         takes_grammars: sampler.takes_grammars(),
+        grammars_are_replayed: sampler.grammars_are_replayed(),
         // Gateways of the first release refuse the field, so only a run that needs it sends it.
         logprob_kind: match sampler.logprob_kind() {
             kind @ (LogprobKind::Raw | LogprobKind::Processed) => Some(kind),

@@ -138,6 +138,7 @@ async fn registered_policy(
         run: registration.run.clone(),
         context_length: registration.context_length,
         takes_grammars: registration.takes_grammars,
+        grammars_are_replayed: registration.grammars_are_replayed,
         logprob_kind: registration.logprob_kind.unwrap_or(LogprobKind::Tempered),
     };
     Ok(Policy {

@@ -19,6 +19,7 @@ pub(super) struct TrainerSampler {
     pub run: String,
     pub context_length: usize,
     pub takes_grammars: bool,
+    pub grammars_are_replayed: bool,
     pub logprob_kind: LogprobKind,
 }
 
@@ -46,6 +47,10 @@ impl Sampler for TrainerSampler {
 
     fn takes_grammars(&self) -> bool {
         self.takes_grammars
+    }
+
+    fn grammars_are_replayed(&self) -> bool {
+        self.grammars_are_replayed
     }
 }
 

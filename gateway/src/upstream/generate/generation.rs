@@ -91,7 +91,7 @@ impl Generation {
                 prompt_ids: prompt.ids.clone(),
                 ..Choice::default()
             };
-            if grammar.is_some() {
+            if grammar.is_some() && !policy.sampler.grammars_are_replayed() {
                 choice.untrainable = Some(Constraint::Grammar.fault());
             }
             call.record.choices.push(choice);
@@ -265,7 +265,11 @@ fn record_settings(record: &mut Record, policy: &Policy, prepared: &Prepared) {
         .as_ref()
         .map(|registrant| registrant.run.clone());
     record.constraint = grammar.is_some().then_some(Constraint::Grammar);
-    record.is_knowingly_untrainable = grammar.is_some();
+    if policy.sampler.grammars_are_replayed() {
+        record.facts.grammar = grammar.clone();
+    } else {
+        record.is_knowingly_untrainable = grammar.is_some();
+    }
 }
 
 /// A finished choice is cancelled, so a stream that is read to its end has stopped too early.

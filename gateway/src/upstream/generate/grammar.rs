@@ -47,7 +47,17 @@ pub(super) fn for_request(
     if !must_call && let Some(schema) = &request.schema {
         alternatives.push(Alternative::answer(schema));
     }
-    Ok(Some(lark_grammar(&alternatives, opens_thinking)))
+    let ends: Vec<String> = policy
+        .tokenizer
+        .stop_tokens
+        .iter()
+        .map(u32::to_string)
+        .collect();
+    Ok(Some(lark_grammar(
+        &alternatives,
+        opens_thinking,
+        &ends.join(","),
+    )))
 }
 
 fn may_call(choice: &ToolChoice, function: &Value) -> bool {
@@ -99,7 +109,7 @@ fn literal(text: &str) -> String {
     json!(text).to_string()
 }
 
-fn lark_grammar(alternatives: &[Alternative], opens_thinking: bool) -> String {
+fn lark_grammar(alternatives: &[Alternative], opens_thinking: bool, ends: &str) -> String {
     let mut branches = Vec::new();
     let mut json_rules = String::new();
     for (index, alternative) in alternatives.iter().enumerate() {
@@ -117,7 +127,7 @@ fn lark_grammar(alternatives: &[Alternative], opens_thinking: bool) -> String {
     } else {
         ""
     };
-    let mut grammar = format!("start: {thinking} ({})\n", branches.join(" | "));
+    let mut grammar = format!("start: {thinking} ({}) <[{ends}]>\n", branches.join(" | "));
     grammar += "thinking[lazy]: /(?s:.*)<\\/think>/\n";
     grammar += &json_rules;
     grammar

@@ -2,7 +2,7 @@
 
 use rllm_gateway::internal::MergedRow;
 
-use crate::backend::{Row, Target};
+use crate::backend::{GrammarSpan, Row, Target};
 use crate::config::Aggregation;
 use crate::episode::Trajectory;
 use crate::rollout::Rollout;
@@ -53,7 +53,7 @@ fn sequences_by_task(rollouts: &mut [Rollout]) -> Vec<TaskSequences> {
 fn to_sequence(trajectory: &Trajectory, merged_rows: Vec<MergedRow>) -> Option<WeightedSequence> {
     let mut rows = Vec::new();
     for merged in merged_rows {
-        let mut targets = Vec::new();
+        let mut row = Row::new(merged.tokens, Vec::new());
         for reply in &merged.replies {
             let step = &trajectory.steps[reply.call];
             let Some(advantage) = &step.advantage else {
@@ -61,11 +61,17 @@ fn to_sequence(trajectory: &Trajectory, merged_rows: Vec<MergedRow>) -> Option<W
             };
             for (index, logprob) in step.logprobs.iter().enumerate() {
                 let weight = advantage.of_token(index) as f32;
-                targets.push(Target::new(reply.start + index, *logprob, weight));
+                row.targets
+                    .push(Target::new(reply.start + index, *logprob, weight));
+            }
+            if let Some(grammar) = &step.grammar {
+                let positions = reply.start..reply.start + reply.length;
+                row.grammars
+                    .push(GrammarSpan::new(positions, grammar.clone()));
             }
         }
-        if !targets.is_empty() {
-            rows.push(Row::new(merged.tokens, targets));
+        if !row.targets.is_empty() {
+            rows.push(row);
         }
     }
     (!rows.is_empty()).then_some(WeightedSequence { rows })

@@ -104,7 +104,7 @@ impl Evidence {
         if trace.finish_reason.as_deref() == Some("length") {
             self.cuts.push(Cut::of(trace));
         }
-        if trace.is_constrained() {
+        if trace.is_constrained() && trace.grammar().is_none() {
             let reason = trace.untrainable().unwrap_or_default();
             *self.constraints.entry(reason.into()).or_default() += 1;
         } else if let Some(reason) = trace.untrainable() {
