@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import json
+import socket
 
 import pytest
 from fake_worker import FakeWorker
@@ -17,6 +18,12 @@ def end_started_processes():
         process = started.pop()
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def only_loopback():
+    if [name for _, name in socket.if_nameindex() if name.startswith(("en", "eth", "wl"))]:
+        pytest.fail("run this through `make interop`, which takes the network away")
 
 
 @pytest.fixture(scope="session")
@@ -115,11 +122,15 @@ def gateway(start_gateway, worker):
 
 @pytest.fixture
 def scripted(start_gateway, tmp_path_factory):
-    """Starts a gateway that renders a real chat template, in front of a model that says the given replies."""
+    """Starts a gateway that renders a template, by name or as a tokenizer, for a model that says the replies."""
     from scripted_model import ScriptedModel, make_tokenizer
 
     def start(replies, template="qwen3", context=1_000_000, **config):
-        tokenizer, folder = make_tokenizer(template, tmp_path_factory.getbasetemp())
+        if isinstance(template, str):
+            tokenizer, folder = make_tokenizer(template, tmp_path_factory.getbasetemp())
+        else:
+            tokenizer, folder = template, tmp_path_factory.mktemp("tokenizer")
+            tokenizer.save_pretrained(folder)
         model = stack.enter_context(ScriptedModel(tokenizer).running())
         model.script, model.context = list(replies), context
         return start_gateway("--worker", model.url, "--tokenizer", folder, config=config), model

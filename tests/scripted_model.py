@@ -1,14 +1,12 @@
 """A worker that takes ids, as vLLM's Completions route does, and plays a model by a script."""
 
 import functools
-from pathlib import Path
 
-import trl
 from fake_worker import FakeWorker
+from real_templates import TEMPLATES
 from tiny_models import make_tokenizer as byte_level
 from tokenizers import AddedToken
 
-TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 OWN_TEMPLATES = {
     # The system message is always put into the last turn.
     "moving_system": "{% for message in messages if message.role != 'system' %}<|im_start|>"
@@ -58,9 +56,11 @@ class ScriptedModel(FakeWorker):
 
     def payloads(self, request, is_chat):
         assert not is_chat
-        ids = [*self.spell(self.script.pop(0)), self.tokenizer.eos_token_id][: request["max_tokens"]]
+        reply, stops = self.script.pop(0), request["stop_token_ids"]
+        ids = [*(self.spell(reply) if isinstance(reply, str) else reply), self.tokenizer.eos_token_id]
+        ids = ids[: next(n for n, id in enumerate(ids) if id in stops) + 1][: request["max_tokens"]]
         self.sampled.append(ids)
-        finish = "stop" if ids[-1] == self.tokenizer.eos_token_id else "length"
+        finish = "stop" if ids[-1] in stops else "length"
         groups = [ids[start : start + 3] for start in range(0, len(ids), 3)]
         chunks = [{"token_ids": it, "logprobs": {"token_logprobs": [-id / 1e5 for id in it]}} for it in groups]
         chunks[0]["prompt_token_ids"] = request["prompt"]

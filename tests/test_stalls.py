@@ -2,8 +2,6 @@
 
 import pytest
 
-ONLY_JSON = 'chat("x", response_format={"type": "json_object"})'
-
 
 @pytest.mark.parametrize(
     ("settings", "flags", "cause"),
@@ -14,7 +12,6 @@ ONLY_JSON = 'chat("x", response_format={"type": "json_object"})'
         (["algorithm.untrained_names=[agent]"], {}, "`algorithm.untrained_names` leaves out"),
         (["algorithm.drop_terminations=[env_done,max_response_length_exceeded]"], {}, "`algorithm.drop_terminations`"),
         ([], {"lr": 0}, "the learning rate is 0"),
-        ([], {"script": ONLY_JSON}, "sampled under a grammar"),
         ([], {"script": 'chat("x", f"/agents/{os.getpid()}/v1")'}, "no group has 2 trajectories of one name"),
     ],
 )

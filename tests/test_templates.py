@@ -4,7 +4,8 @@ import json
 
 import pytest
 from gateway_process import HELLO
-from scripted_model import TEMPLATES, extends, tool_call
+from real_templates import TEMPLATES
+from scripted_model import extends, tool_call
 
 NAMES = [path.stem for path in sorted(TEMPLATES.glob("*.jinja")) if not path.stem.endswith("_training")]
 NAMES = [name for name in NAMES if name.startswith(("qwen", "llama", "smollm2"))]

@@ -130,8 +130,8 @@ def test_a_reply_is_clamped_to_the_context_and_a_longer_prompt_is_refused(script
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"min_tokens": 3}, "min_tokens"),
+        ({"skip_special_tokens": False}, "skip_special_tokens"),
         ({"logprobs": True, "top_logprobs": 3}, "top_logprobs"),
         ({"frequency_penalty": 1}, "frequency_penalty"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),

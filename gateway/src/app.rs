@@ -47,7 +47,7 @@ impl App {
     pub async fn open(config: GatewayConfig) -> anyhow::Result<Arc<Self>> {
         let config = Arc::new(config);
         let tokenizer = match config.tokenizer_name()? {
-            Some(name) => Some(Arc::new(ChatTokenizer::load(name).await?)),
+            Some(name) => Some(load_tokenizer(name).await?),
             None => None,
         };
         let metrics = Arc::new(Metrics::default());
@@ -93,4 +93,15 @@ impl App {
             stopping,
         }))
     }
+}
+
+async fn load_tokenizer(name: &str) -> anyhow::Result<Arc<ChatTokenizer>> {
+    let tokenizer = ChatTokenizer::load(name).await?;
+    if tokenizer.has_generic_tool_format() {
+        tracing::info!(
+            "the chat template of `{name}` has no form for tool calls, so tools will be shown in \
+             the generic format of docs/agents.md"
+        );
+    }
+    Ok(Arc::new(tokenizer))
 }

@@ -1,6 +1,8 @@
 //! Turns conversations into token ids, with a model's tokenizer and chat template.
 
+mod bridge;
 pub(crate) mod conversation;
+pub(crate) mod custom_tool;
 mod detokenize;
 mod files;
 mod format;
@@ -14,17 +16,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use self::conversation::{Conversation, Message, Role};
 pub(crate) use self::detokenize::Detokenizer;
 pub use self::files::TokenizerFiles;
-pub(crate) use self::format::{CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, ToolFormat};
-use self::format::{Format, unique_marker};
+use self::format::Format;
+pub(crate) use self::python_json::dumps as print_json;
 pub(crate) use self::request::{ChatMessage, ChatRequest, ChatToolCall, Content, ContentPart};
-use self::template::Template;
-pub(crate) use self::vocabulary::Vocabulary;
+use self::template::{Template, Turn};
+use self::vocabulary::unique_marker;
+pub(crate) use self::vocabulary::{Segment, Vocabulary};
 use crate::error::ApiError;
+use crate::markup::ReplyFormat;
 
 /// A model's tokenizer, chat template and stop tokens.
 pub struct ChatTokenizer {
@@ -36,13 +40,6 @@ pub struct ChatTokenizer {
     pub(crate) fingerprint: u64,
     template: Template,
     format: Format,
-}
-
-/// What a template writes between the end of an assistant's reply and the start of the next one.
-pub(crate) struct Bridge {
-    pub text: String,
-    /// Whether the template would still show the thinking of the earlier reply.
-    pub keeps_thinking: bool,
 }
 
 impl ChatTokenizer {
@@ -70,24 +67,17 @@ impl ChatTokenizer {
     fn parse(files: &TokenizerFiles) -> Result<Self> {
         let vocabulary = Vocabulary::parse(files.tokenizer_json.as_bytes())?;
         let template = Template::new(&files.tokenizer_config)?;
-        let format = Format::probe(&template);
 
         let mut stop_tokens = files.end_tokens();
-        if let Some(name) = template.special_token("eos_token")
-            && let Some(id) = vocabulary.id(name)
-        {
-            stop_tokens.push(id);
+        if let Some(name) = template.special_token("eos_token") {
+            stop_tokens.extend(vocabulary.id(name));
         }
-        // A base model's files name only the end of a document, and not the end of a turn.
-        if let Some(id) = vocabulary.leading_special(&format.turn_end) {
-            stop_tokens.push(id);
-        }
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
+        let response_template = &files.tokenizer_config["response_template"];
+        let format = Format::probe(&template, &vocabulary, response_template, stop_tokens)?;
 
         Ok(Self {
             vocabulary: Arc::new(vocabulary),
-            stop_tokens,
+            stop_tokens: format.turn_ends.stop_tokens.clone(),
             context_length: files.context_length(),
             fingerprint: files.fingerprint(),
             template,
@@ -101,14 +91,53 @@ impl ChatTokenizer {
         Ok(self.vocabulary.encode(text)?)
     }
 
+    /// The tokens that end a reply.
+    #[doc(hidden)]
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
     /// The context length that the model's files name, if they do.
     #[doc(hidden)]
     pub fn model_context(&self) -> Option<usize> {
         self.context_length
     }
 
-    pub(crate) fn tool_format(&self) -> ToolFormat {
-        self.format.tools
+    pub(crate) fn reply_format(&self) -> &Arc<ReplyFormat> {
+        &self.format.reply
+    }
+
+    /// What stands between an answer and the token that ends its turn.
+    pub(crate) fn after_answer(&self) -> &str {
+        &self.format.turn_ends.after_answer
+    }
+
+    /// Whether the model is known to think.
+    pub(crate) fn thinks(&self) -> bool {
+        self.format.thinks
+    }
+
+    /// Whether nothing says how this model calls a tool, so that it is taught our way.
+    pub(crate) fn has_generic_tool_format(&self) -> bool {
+        self.format.has_generic_tool_format
+    }
+
+    /// Whether the template accepts this value of a variable, and shows it in some way.
+    pub(crate) fn takes_variable(&self, name: &str, value: &Value) -> bool {
+        let render = |value| {
+            let trial = Conversation {
+                messages: vec![Message::new(Role::User, "Hello".into())],
+                template_variables: Map::from_iter([(name.to_owned(), value)]),
+                ..Conversation::default()
+            };
+            self.render(&trial).ok()
+        };
+        let other = match value {
+            Value::Bool(is_on) => Value::from(!is_on),
+            _ => Value::from("unheard of"),
+        };
+        self.template.mentions(name)
+            && render(value.clone()).is_some_and(|prompt| Some(prompt) != render(other))
     }
 
     /// Renders the prompt for the conversation's next reply, as text for [`Vocabulary::encode`].
@@ -119,78 +148,55 @@ impl ChatTokenizer {
     /// Renders `conversation` with `messages` in place of its own.
     fn render_with(
         &self,
-        messages: Vec<Message>,
+        mut messages: Vec<Message>,
         conversation: &Conversation,
     ) -> Result<String, ApiError> {
-        let input = self.format.adapt(messages, &conversation.tools);
-        let messages = self.escape_special_tokens(input.messages);
-        let tools = self.escape_special_tokens(input.tools);
-        self.template
-            .render(&messages, &tools, &conversation.template_variables)
-    }
-
-    fn escape_special_tokens(&self, values: Vec<Value>) -> Vec<Value> {
-        values
-            .into_iter()
-            .map(|value| self.vocabulary.escape_special_tokens(value))
-            .collect()
-    }
-
-    /// Finds the text that follows the assistant message at `index` in `prompt`, which is the whole
-    /// rendered conversation. The error says why that text cannot be known exactly.
-    pub(crate) fn bridge(
-        &self,
-        conversation: &Conversation,
-        index: usize,
-        prompt: &str,
-    ) -> Result<Bridge, String> {
-        if !self.format.is_append_only {
-            return Err("the template rewrites earlier turns as the conversation grows".into());
-        }
-
-        // Rendering every turn again would double a late call's cost, and few templates look back.
-        let messages = &conversation.messages;
-        let first_turn = messages
-            .iter()
-            .position(|message| message.role == Role::Assistant);
-        let opening = &messages[..first_turn.unwrap_or(index).min(index)];
-        let later = &messages[index + 1..];
-        self.bridge_between(opening, later, conversation, prompt)
-            .or_else(|_| self.bridge_between(&messages[..index], later, conversation, prompt))
-    }
-
-    /// Renders markers in place of a reply, which shows where the reply ends.
-    fn bridge_between(
-        &self,
-        before: &[Message],
-        after: &[Message],
-        conversation: &Conversation,
-        prompt: &str,
-    ) -> Result<Bridge, String> {
-        let content_marker = unique_marker();
-        let thinking_marker = unique_marker();
-        let reply = Message {
-            reasoning: thinking_marker.clone(),
-            ..Message::new(Role::Assistant, content_marker.clone())
+        let Some(prefill) = messages.last_mut().filter(|_| conversation.ends_in_prefill) else {
+            return self.run_template(messages, conversation, Turn::Opened);
         };
-        let messages = [before, &[reply], after].concat();
-        let marked = self
-            .render_with(messages, conversation)
-            .map_err(|error| error.message)?;
+        let marker = unique_marker();
+        prefill.content += &marker;
+        let mut text = self.run_template(messages, conversation, Turn::Closed)?;
+        let Some(end) = text.rfind(&marker) else {
+            return Err(ApiError::invalid(
+                "the model's chat template does not show the last message, so it cannot be continued",
+            ));
+        };
+        text.truncate(end);
+        Ok(text)
+    }
 
-        // The text must start with a special token, or it could merge with the reply's last token.
-        if let Some((_, after)) = marked.rsplit_once(&content_marker) {
-            let text = after.trim_start();
-            if prompt.ends_with(text) && self.vocabulary.leading_special(text).is_some() {
-                return Ok(Bridge {
-                    text: text.into(),
-                    keeps_thinking: marked.contains(&thinking_marker),
-                });
-            }
+    fn run_template(
+        &self,
+        messages: Vec<Message>,
+        conversation: &Conversation,
+        turn: Turn,
+    ) -> Result<String, ApiError> {
+        let vocabulary = &self.vocabulary;
+        let messages = messages.into_iter().map(|message| self.escape(message));
+        let tools = conversation.tools.iter().cloned();
+        let tools = tools.map(|tool| vocabulary.escape_special_tokens(tool));
+        let input = self
+            .format
+            .adapt(messages.collect(), tools.collect(), vocabulary);
+        let variables = &conversation.template_variables;
+        self.template
+            .render(&input.messages, &input.tools, variables, turn)
+    }
+
+    /// Keeps the names of special tokens in a message from being encoded as those tokens.
+    fn escape(&self, mut message: Message) -> Message {
+        let vocabulary = &self.vocabulary;
+        message.content = vocabulary.escape_text(message.content);
+        message.reasoning = vocabulary.escape_text(message.reasoning);
+        for label in message.labels.values_mut() {
+            *label = vocabulary.escape_special_tokens(label.take());
         }
-        Err(
-            "the template does not end this turn with a token of its own, whatever the turn holds"
-                .into(),
-        )
+        for call in &mut message.tool_calls {
+            call.id = vocabulary.escape_special_tokens(call.id.take());
+            call.name = vocabulary.escape_text(std::mem::take(&mut call.name));
+            call.arguments = vocabulary.escape_special_tokens(call.arguments.take());
+        }
+        message
     }
 }

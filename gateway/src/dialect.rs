@@ -80,7 +80,7 @@ struct Translation {
 }
 
 impl Dialect {
-    /// `is_rendered` says that the gateway renders the prompt, and so can switch thinking off.
+    /// `is_rendered` says that the gateway renders the prompt, and so can set its thinking.
     pub fn translate(
         self,
         body: &[u8],
@@ -99,6 +99,13 @@ impl Dialect {
         // Servers disagree on which values they know.
         if !is_rendered && !fields.remove("reasoning_effort").is_null() {
             ignored.push("reasoning effort".into());
+        }
+        if !is_rendered && !fields.remove("enable_thinking").is_null() {
+            ignored.push("enable_thinking".into());
+        }
+        // Neither dialect has a place for them.
+        if fields.remove("return_token_ids") == true {
+            ignored.push("return_token_ids".into());
         }
         if fields.get("tools")[0].is_null() {
             remove_tool_settings(&mut fields);

@@ -20,6 +20,7 @@ mod export;
 mod ids;
 mod inference_server;
 mod limits;
+mod markup;
 mod metrics;
 mod policy;
 mod reply;

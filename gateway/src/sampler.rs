@@ -19,7 +19,8 @@ pub trait Sampler: Send + Sync {
         LogprobKind::Tempered
     }
 
-    /// Whether it honours [`SampleRequest::grammar`]. If not, calls that need one are refused.
+    /// Whether it honours [`SampleRequest::grammar`]. If not, a schema is shown in the prompt
+    /// and a forced call is begun there.
     fn takes_grammars(&self) -> bool {
         false
     }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-pub(crate) use self::facts::CallFacts;
 pub use self::facts::{Branch, CallError};
+pub(crate) use self::facts::{CallFacts, SteeredBy};
 
 /// One choice of one model call, with the token ids that the model saw and sampled.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -131,6 +131,12 @@ impl Trace {
     #[doc(hidden)]
     pub fn branch(&self) -> Option<Branch> {
         Branch::deserialize(self.metadata.get("branch")?).ok()
+    }
+
+    /// Whether its tools were shown in our format, since the model's template has none.
+    #[doc(hidden)]
+    pub fn has_generic_tool_format(&self) -> bool {
+        self.metadata.contains_key("generic_tool_format")
     }
 
     /// The training run whose registered policy answered it.

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::custom_tool;
 use super::request::{ChatMessage, Content};
 use crate::error::ApiError;
 use crate::wire::json;
@@ -13,6 +14,8 @@ pub(crate) struct Conversation {
     pub tools: Vec<Value>,
     /// The request's `chat_template_kwargs`.
     pub template_variables: Map<String, Value>,
+    /// Whether the last message is the start of the reply, and so is left open.
+    pub ends_in_prefill: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -137,6 +140,13 @@ impl TryFrom<ChatMessage> for Message {
 
 impl ToolCall {
     fn parse(call: &Value) -> Result<Self, ApiError> {
+        if let Some(name) = call["custom"]["name"].as_str() {
+            return Ok(Self {
+                id: call["id"].clone(),
+                name: name.into(),
+                arguments: custom_tool::arguments(&call["custom"]["input"]),
+            });
+        }
         let function = &call["function"];
         let Some(name) = function["name"].as_str() else {
             return Err(ApiError::invalid("a tool call has no `function.name`"));

@@ -19,6 +19,17 @@ pub(crate) struct Detokenizer {
 }
 
 impl Detokenizer {
+    /// Starts within a text that ends with `ids`. Some tokenizers would otherwise drop the space
+    /// that the first token begins with.
+    pub fn after(vocabulary: &Vocabulary, ids: &[u32]) -> Result<Self, ApiError> {
+        let mut detokenizer = Self {
+            window: ids[ids.len().saturating_sub(4)..].to_vec(),
+            ..Self::default()
+        };
+        detokenizer.flush(vocabulary)?;
+        Ok(detokenizer)
+    }
+
     /// Returns the text that `id` completes, which is empty if it ends inside a character.
     pub fn push(&mut self, vocabulary: &Vocabulary, id: u32) -> Result<String, ApiError> {
         self.window.push(id);
@@ -27,15 +38,28 @@ impl Detokenizer {
             return Ok(String::new());
         }
 
-        self.window.drain(..self.sent_tokens);
-        self.sent_tokens = self.window.len();
-        self.sent_characters = vocabulary.decode(&self.window)?.chars().count();
+        self.mark_sent(vocabulary)?;
         Ok(text)
     }
 
-    /// Returns the text that is held back. At the end of a reply, that is an unfinished character.
-    pub fn pending(&self, vocabulary: &Vocabulary) -> Result<String, ApiError> {
+    /// Gives up the text that is held back, which is an unfinished character.
+    pub fn flush(&mut self, vocabulary: &Vocabulary) -> Result<String, ApiError> {
+        let text = self.pending(vocabulary)?;
+        if !text.is_empty() {
+            self.mark_sent(vocabulary)?;
+        }
+        Ok(text)
+    }
+
+    fn pending(&self, vocabulary: &Vocabulary) -> Result<String, ApiError> {
         let text = vocabulary.decode(&self.window)?;
         Ok(text.chars().skip(self.sent_characters).collect())
+    }
+
+    fn mark_sent(&mut self, vocabulary: &Vocabulary) -> Result<(), ApiError> {
+        self.window.drain(..self.sent_tokens);
+        self.sent_tokens = self.window.len();
+        self.sent_characters = vocabulary.decode(&self.window)?.chars().count();
+        Ok(())
     }
 }

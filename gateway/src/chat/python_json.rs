@@ -22,7 +22,7 @@ pub(super) fn string(value: &minijinja::Value) -> String {
 }
 
 /// Prints `value` as `json.dumps(value, ensure_ascii=False)` does.
-pub(super) fn dumps(value: &Value) -> String {
+pub(crate) fn dumps(value: &Value) -> String {
     print(value, Options::default())
 }
 

@@ -23,6 +23,14 @@ pub(super) struct Template {
     special_tokens: Map<String, Value>,
 }
 
+/// What follows a conversation's last message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// The opening of an assistant's turn.
+    Opened,
+    Closed,
+}
+
 impl Template {
     /// Compiles the template in `tokenizer_config`, the content of `tokenizer_config.json`.
     pub fn new(tokenizer_config: &Value) -> Result<Self> {
@@ -47,12 +55,18 @@ impl Template {
         self.special_tokens.get(name)?.as_str()
     }
 
-    /// Renders the conversation, followed by the opening of an assistant turn.
+    /// Whether `text` stands anywhere in the template's source.
+    pub fn mentions(&self, text: &str) -> bool {
+        let mut templates = self.environment.templates();
+        templates.any(|(_, template)| template.source().contains(text))
+    }
+
     pub fn render(
         &self,
         messages: &[Value],
         tools: &[Value],
         variables: &Map<String, Value>,
+        turn: Turn,
     ) -> Result<String, ApiError> {
         let tools = if tools.is_empty() { None } else { Some(tools) };
         let has_tool_template = self.environment.get_template(WITH_TOOLS).is_ok();
@@ -69,7 +83,7 @@ impl Template {
         }
         context.insert("messages", Serde(messages).into());
         context.insert("tools", Serde(tools).into());
-        context.insert("add_generation_prompt", true.into());
+        context.insert("add_generation_prompt", (turn == Turn::Opened).into());
 
         template.render(Serde(context)).map_err(refusal)
     }

@@ -5,17 +5,17 @@
 //! template runs. [`Vocabulary::encode`] takes the marker out and encodes the name as plain text.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use regex::{Captures, Regex, RegexBuilder};
 use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 
-use super::format::unique_marker;
-use super::{CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN};
 use crate::error::ApiError;
+use crate::markup::known::PLAIN_TAGS;
+use crate::markup::tags;
 
 /// A long text is measured in pieces of this size.
 const PIECE_BYTES: usize = 256 << 10;
@@ -26,12 +26,27 @@ pub(crate) struct Vocabulary {
     /// A copy that encodes the names of special tokens as plain text. It is large and seldom
     /// needed, so it is made on first use.
     plain_text_tokenizer: OnceLock<Tokenizer>,
-    special_ids: HashSet<u32>,
+    /// The character that stands for each special token in a reply that is parsed.
+    symbols: HashMap<u32, char>,
+    names_by_symbol: HashMap<char, String>,
+    /// Matches the name of any special token, and of any added one that looks like a tag.
+    control_names: Regex,
     /// Matches the name of any special token.
     special_names: Regex,
     /// A random word that breaks up a special token's name while it passes through the template.
     escape_marker: String,
     longest_token_bytes: usize,
+}
+
+/// A part of a text. Control tokens are those that a grammar must name by id.
+pub(crate) enum Segment<'a> {
+    Text(&'a str),
+    Token(u32),
+}
+
+/// Makes a random word that is in no conversation, so that it can be found in a rendered prompt.
+pub(super) fn unique_marker() -> String {
+    format!("m{}", uuid::Uuid::new_v4().simple())
 }
 
 impl Vocabulary {
@@ -45,20 +60,30 @@ impl Vocabulary {
             .with_truncation(None)
             .map_err(|error| anyhow!(error))?;
 
-        let mut special_ids = HashSet::new();
-        let mut special_names = Vec::new();
+        let mut symbols = HashMap::new();
+        let mut names_by_symbol = HashMap::new();
+        let mut control_names = Vec::new();
         for (id, token) in tokenizer.get_added_tokens_decoder() {
+            let name = &token.content;
+            if token.special || name.starts_with('<') && name.ends_with('>') {
+                control_names.push(name.clone());
+            }
             if is_special(&token) {
-                special_ids.insert(id);
-                special_names.push(token.content);
+                let symbol = tags::symbol(symbols.len());
+                let symbol = symbol.context("tokenizer.json has over 65,000 special tokens")?;
+                symbols.insert(id, symbol);
+                names_by_symbol.insert(symbol, token.content);
             }
         }
+        let special_names = names_by_symbol.values().cloned().collect();
         let longest_token_bytes = tokenizer.get_vocab(true).keys().map(String::len).max();
 
         Ok(Self {
             tokenizer,
             plain_text_tokenizer: OnceLock::new(),
-            special_ids,
+            symbols,
+            names_by_symbol,
+            control_names: match_any(control_names)?,
             special_names: match_any(special_names)?,
             escape_marker: unique_marker(),
             longest_token_bytes: longest_token_bytes.unwrap_or(1),
@@ -73,13 +98,52 @@ impl Vocabulary {
         self.tokenizer.id_to_token(id).is_some()
     }
 
-    /// The special token that `text` starts with.
-    pub fn leading_special(&self, text: &str) -> Option<u32> {
-        let name = self.special_names.find(text)?;
+    /// The control token whose name `text` starts with.
+    pub fn leading_token(&self, text: &str) -> Option<u32> {
+        let name = self.control_names.find(text)?;
         if name.start() > 0 {
             return None;
         }
         self.id(name.as_str())
+    }
+
+    /// Splits a text at the names of control tokens.
+    pub fn segments<'a>(&self, text: &'a str) -> Vec<Segment<'a>> {
+        let mut segments = Vec::new();
+        let mut position = 0;
+        for name in self.control_names.find_iter(text) {
+            segments.push(Segment::Text(&text[position..name.start()]));
+            segments.extend(self.id(name.as_str()).map(Segment::Token));
+            position = name.end();
+        }
+        segments.push(Segment::Text(&text[position..]));
+        segments
+    }
+
+    /// The character that stands for a special token in a reply that is parsed.
+    pub fn symbol(&self, id: u32) -> Option<char> {
+        self.symbols.get(&id).copied()
+    }
+
+    /// Puts each special token's symbol in place of its name.
+    pub fn to_symbols(&self, text: &str) -> String {
+        let replaced = self.special_names.replace_all(text, |found: &Captures| {
+            let symbol = self.id(&found[0]).and_then(|id| self.symbol(id));
+            String::from_iter(symbol)
+        });
+        replaced.into_owned()
+    }
+
+    /// Puts each special token's name in place of its symbol.
+    pub fn to_names(&self, text: &str) -> String {
+        let mut named = String::with_capacity(text.len());
+        for character in text.chars() {
+            match self.names_by_symbol.get(&character) {
+                Some(name) => named += name,
+                None => named.push(character),
+            }
+        }
+        named
     }
 
     /// Marks the names of special tokens in every key and string of `value`, so that
@@ -99,7 +163,7 @@ impl Vocabulary {
         }
     }
 
-    fn escape_text(&self, text: String) -> String {
+    pub fn escape_text(&self, text: String) -> String {
         if !self.special_names.is_match(&text) {
             return text;
         }
@@ -176,10 +240,17 @@ impl Vocabulary {
             .collect()
     }
 
+    /// The text of `ids`, with special tokens by name.
+    pub fn decode_all(&self, ids: &[u32]) -> Result<String, ApiError> {
+        self.tokenizer
+            .decode(ids, false)
+            .map_err(ApiError::internal)
+    }
+
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String, ApiError> {
         let mut shown = ids.to_vec();
-        shown.retain(|id| !self.special_ids.contains(id));
+        shown.retain(|id| !self.symbols.contains_key(id));
         self.tokenizer
             .decode(&shown, false)
             .map_err(ApiError::internal)
@@ -188,12 +259,11 @@ impl Vocabulary {
 
 /// Whether a token is escaped in messages and hidden in replies.
 ///
-/// The tags of thinking and tool calls are not, since replies are parsed by them. Nor is a single
-/// character, which has no inside for the escape marker.
+/// `<think>` and its like are not, since clients send them back in a reply's content. Nor is a
+/// single character, which has no inside for the escape marker.
 fn is_special(token: &AddedToken) -> bool {
     let name = token.content.as_str();
-    let is_markup = [THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE].contains(&name);
-    token.special && name.chars().count() > 1 && !is_markup
+    token.special && name.chars().count() > 1 && !PLAIN_TAGS.contains(&name)
 }
 
 /// Builds an expression that matches any of `names`, and prefers the longest.

@@ -4,6 +4,7 @@ use rllm_common::clock::unix_now;
 use serde_json::{Value, json};
 
 use super::Encoder;
+use crate::chat::custom_tool;
 use crate::error::ApiError;
 use crate::reply::{Delta, Ending, Part, ReplyEvent, TokenLogprob, ToolCall};
 use crate::trace::TokenCounts;
@@ -18,6 +19,8 @@ pub(crate) struct ChatEncoder {
     created: u64,
     /// The choices whose opening chunk has been sent.
     opened: Vec<usize>,
+    /// The prompt, if the client asked for token ids.
+    prompt_ids: Option<Vec<u32>>,
 }
 
 /// One entry of `choices`.
@@ -26,6 +29,7 @@ struct ChoiceEntry {
     /// A whole message, or what a chunk adds to one.
     message: Value,
     logprobs: Value,
+    token_ids: Option<Vec<u32>>,
     ending: Ending,
 }
 
@@ -37,10 +41,12 @@ impl ChatEncoder {
             model: String::new(),
             created: 0,
             opened: Vec::new(),
+            prompt_ids: None,
         }
     }
 
-    fn start(&mut self, id: String, model: String) {
+    fn start(&mut self, id: String, model: String, prompt_ids: Option<Vec<u32>>) {
+        self.prompt_ids = prompt_ids;
         self.id = id;
         self.model = model;
         self.created = unix_now() as u64;
@@ -68,6 +74,9 @@ impl ChatEncoder {
             }
         }
         choice["logprobs"] = entry.logprobs;
+        if let Some(ids) = entry.token_ids {
+            choice["token_ids"] = ids.into();
+        }
         choice["finish_reason"] = entry.ending.finish_reason.into();
         if let Some(stop) = entry.ending.matched_stop {
             choice["matched_stop"] = stop.into();
@@ -75,32 +84,50 @@ impl ChatEncoder {
         choice
     }
 
-    fn push_chunk(&self, out: &mut Vec<u8>, entry: ChoiceEntry) {
-        let choice = self.choice("delta", entry);
-        sse::push_data(out, &self.envelope(CHUNK, vec![choice]));
+    fn chunk(&self, entry: ChoiceEntry) -> Value {
+        self.envelope(CHUNK, vec![self.choice("delta", entry)])
     }
 
-    /// One chunk for each part. The first carries the logprobs, and the ending has its own.
+    /// As in vLLM, the prompt's ids stand beside the choices of Chat, and within those of
+    /// Completions.
+    fn add_prompt_ids(&self, body: &mut Value) {
+        let Some(ids) = &self.prompt_ids else {
+            return;
+        };
+        if self.route == CompletionRoute::Chat {
+            body["prompt_token_ids"] = json!(ids);
+        } else if let Value::Array(choices) = &mut body["choices"] {
+            for choice in choices {
+                choice["prompt_token_ids"] = json!(ids);
+            }
+        }
+    }
+
+    /// One chunk for each part. The first carries the token data, and the ending has its own.
     fn push_delta(&mut self, out: &mut Vec<u8>, delta: Delta) {
         let index = delta.choice;
-        let entry = |message, logprobs| ChoiceEntry {
+        let bare = |message| ChoiceEntry {
             index,
             message,
-            logprobs,
+            logprobs: Value::Null,
+            token_ids: None,
             ending: Ending::default(),
         };
         if !self.opened.contains(&index) {
             self.opened.push(index);
-            self.push_chunk(
-                out,
-                entry(json!({"role": "assistant", "content": ""}), Value::Null),
-            );
+            let mut chunk = self.chunk(bare(json!({"role": "assistant", "content": ""})));
+            self.add_prompt_ids(&mut chunk);
+            sse::push_data(out, &chunk);
         }
 
-        let mut logprobs = self.logprobs(delta.logprobs);
+        let mut entry = ChoiceEntry {
+            logprobs: self.logprobs(delta.logprobs),
+            token_ids: delta.token_ids,
+            ..bare(json!({}))
+        };
         let mut calls_sent = 0;
         for part in delta.parts {
-            let message = match part {
+            entry.message = match part {
                 Part::Reasoning(text) => json!({"reasoning_content": text}),
                 Part::Text(text) => json!({"content": text}),
                 Part::ToolCall(call) => {
@@ -110,17 +137,12 @@ impl ChatEncoder {
                     json!({"tool_calls": [call]})
                 }
             };
-            self.push_chunk(out, entry(message, logprobs.take()));
+            sse::push_data(out, &self.chunk(entry));
+            entry = bare(json!({}));
         }
-        if delta.ending.is_some() || !logprobs.is_null() {
-            let ending = delta.ending.unwrap_or_default();
-            self.push_chunk(
-                out,
-                ChoiceEntry {
-                    ending,
-                    ..entry(json!({}), logprobs)
-                },
-            );
+        if delta.ending.is_some() || !entry.logprobs.is_null() || entry.token_ids.is_some() {
+            entry.ending = delta.ending.unwrap_or_default();
+            sse::push_data(out, &self.chunk(entry));
         }
     }
 
@@ -129,6 +151,7 @@ impl ChatEncoder {
             index: delta.choice,
             message: whole_message(delta.parts),
             logprobs: self.logprobs(delta.logprobs),
+            token_ids: delta.token_ids,
             ending: delta.ending.unwrap_or_default(),
         };
         self.choice("message", entry)
@@ -155,7 +178,11 @@ impl ChatEncoder {
 impl Encoder for ChatEncoder {
     fn encode(&mut self, event: ReplyEvent, out: &mut Vec<u8>) {
         match event {
-            ReplyEvent::Started { id, model } => self.start(id, model),
+            ReplyEvent::Started {
+                id,
+                model,
+                prompt_ids,
+            } => self.start(id, model, prompt_ids),
             ReplyEvent::Delta(delta) => self.push_delta(out, delta),
             ReplyEvent::KeepAlive => out.extend_from_slice(sse::KEEP_ALIVE),
             ReplyEvent::Ended { usage } => {
@@ -178,7 +205,11 @@ impl Encoder for ChatEncoder {
         let mut counts = TokenCounts::default();
         for event in events {
             match event {
-                ReplyEvent::Started { id, model } => self.start(id, model),
+                ReplyEvent::Started {
+                    id,
+                    model,
+                    prompt_ids,
+                } => self.start(id, model, prompt_ids),
                 ReplyEvent::Delta(delta) => choices.push(self.whole_choice(delta)),
                 ReplyEvent::KeepAlive => {}
                 ReplyEvent::Ended { usage } => counts = usage.unwrap_or_default(),
@@ -186,6 +217,7 @@ impl Encoder for ChatEncoder {
         }
         let mut body = self.envelope("chat.completion", choices);
         body["usage"] = usage_of(counts);
+        self.add_prompt_ids(&mut body);
         body
     }
 }
@@ -211,6 +243,10 @@ fn whole_message(parts: Vec<Part>) -> Value {
 }
 
 fn tool_call(call: ToolCall) -> Value {
+    if call.is_custom {
+        let custom = json!({"name": call.name, "input": custom_tool::input(&call.arguments)});
+        return json!({"id": call.id, "type": "custom", "custom": custom});
+    }
     json!({
         "id": call.id,
         "type": "function",

@@ -8,6 +8,8 @@ pub(crate) enum ReplyEvent {
     Started {
         id: String,
         model: String,
+        /// The prompt, if the client asked for token ids.
+        prompt_ids: Option<Vec<u32>>,
     },
     Delta(Delta),
     /// The upstream has nothing new, and keeps the connection open.
@@ -26,6 +28,8 @@ pub(crate) struct Delta {
     pub parts: Vec<Part>,
     /// The new tokens, if the client asked for logprobs.
     pub logprobs: Option<Vec<TokenLogprob>>,
+    /// The new ids, if the client asked for them.
+    pub token_ids: Option<Vec<u32>>,
     /// It is set in the choice's last delta.
     pub ending: Option<Ending>,
 }
@@ -44,6 +48,8 @@ pub(crate) struct ToolCall {
     pub name: String,
     /// The arguments as the model wrote them, which is usually a JSON object.
     pub arguments: String,
+    /// Whether a Chat request defined the tool as one that takes free text.
+    pub is_custom: bool,
 }
 
 #[derive(Debug)]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct CallFacts {
-    /// The parts of a Responses or Messages request that only its own provider could serve.
+    /// The parts of a request that only its own provider, or another template, could serve.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ignored: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -20,6 +20,12 @@ pub(crate) struct CallFacts {
     /// Whether a grammar or a like setting limited what could be sampled.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub constrained: bool,
+    /// How the reply was held to a schema or a forced call, if it was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steered_by: Option<SteeredBy>,
+    /// Whether its tools were shown in our format, since the model's template has none.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub generic_tool_format: bool,
     /// The grammar, if the trainer replays it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grammar: Option<String>,
@@ -37,6 +43,15 @@ impl CallFacts {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum SteeredBy {
+    /// The sampler could draw nothing else.
+    Grammar,
+    /// The prompt showed the schema or began the call, and the model was free.
+    Prompt,
 }
 
 /// Where a conversation left the earlier call that it follows furthest.

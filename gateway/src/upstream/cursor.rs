@@ -79,5 +79,6 @@ fn tool_call(position: usize, call: &Value) -> ToolCall {
         },
         name: function["name"].as_str().unwrap_or_default().into(),
         arguments: function["arguments"].as_str().unwrap_or("{}").into(),
+        is_custom: false,
     }
 }

@@ -4,22 +4,23 @@
 
 mod generation;
 mod grammar;
-mod markup;
 mod policy;
 mod prompt;
 mod reader;
 mod request;
-mod stop;
-mod tool_calls;
+mod steering;
 
 use std::sync::Arc;
 
 use self::generation::Generation;
+use self::grammar::Grammar;
 pub use self::policy::Policy;
 pub(crate) use self::policy::Registrant;
 use self::prompt::Prompt;
+use self::reader::Reader;
 use self::request::Request;
 pub(crate) use self::request::RequestBody;
+use self::steering::Steering;
 use crate::blocking::CpuPool;
 use crate::budget::{Budget, Share};
 use crate::call::Call;
@@ -27,6 +28,7 @@ use crate::error::ApiError;
 use crate::reply::TypedReply;
 use crate::session::Session;
 use crate::store::Store;
+use crate::trace::SteeredBy;
 
 /// The sampler and the trace each hold a copy of the prompt for every choice.
 const BYTES_PER_PROMPT_ID: usize = 2 * size_of::<u32>();
@@ -43,7 +45,9 @@ pub(crate) struct Generator {
 struct Prepared {
     request: Request,
     prompt: Prompt,
-    grammar: Option<String>,
+    steered_by: Option<SteeredBy>,
+    grammar: Option<Grammar>,
+    reader: Reader,
     /// Room for the choices after the first, which the size of the request does not show.
     share: Share,
 }
@@ -89,13 +93,18 @@ impl Generator {
     ) -> Result<Prepared, ApiError> {
         let (request, prompt) = self.render(session, policy, body).await?;
         policy.check_prompt_length(prompt.ids.len(), "")?;
-        let grammar = grammar::for_request(&request, policy, prompt.opens_thinking)?;
+        let steering = Steering::new(&request, policy);
+        let steered_by = steering.way;
+        let grammar = steering.grammar(prompt.start);
+        let reader = Reader::new(&request, &prompt, &policy.tokenizer)?;
         let further_ids = (request.choices - 1) * prompt.ids.len();
         let share = self.budget.take(further_ids * BYTES_PER_PROMPT_ID)?;
         Ok(Prepared {
             request,
             prompt,
+            steered_by,
             grammar,
+            reader,
             share,
         })
     }
@@ -110,8 +119,9 @@ impl Generator {
         let session = Arc::clone(session);
         let policy = Arc::clone(policy);
         let job = move || {
-            let request = Request::parse(body, &policy.overrides(&session.settings()))?;
-            let prompt = prompt::build(&policy, &request.input, &store, &session.uid)?;
+            let overrides = policy.overrides(&session.settings());
+            let request = Request::parse(body, &overrides, &policy.tokenizer)?;
+            let prompt = prompt::build(&policy, &request, &store, &session.uid)?;
             Ok((request, prompt))
         };
         self.cpu.run(job).await

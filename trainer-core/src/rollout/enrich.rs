@@ -3,7 +3,7 @@
 //! Calls are placed by id and by name, never by position.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, bail, ensure};
 use rllm_gateway::Trace;
@@ -34,6 +34,15 @@ impl DeliveredCall {
         prompts: &Prompts,
         must_be_trainable: bool,
     ) -> Result<Self> {
+        if trace.has_generic_tool_format() {
+            static NOTICE: Once = Once::new();
+            NOTICE.call_once(|| {
+                tracing::warn!(
+                    "the model's chat template has no form for tool calls, so the agent's tools \
+                     are shown in the generic format of docs/agents.md"
+                );
+            });
+        }
         let grammar = trace.grammar().map(Arc::from);
         // A grammar is as long as the tools' schemas, which would swell the logs at every turn.
         trace.metadata.shift_remove("grammar");

@@ -26,7 +26,7 @@ pub(super) enum Stall {
     #[error("`algorithm.untrained_names` leaves out every trajectory that has a reply")]
     Untrained,
     #[error(
-        "every reply to train on was sampled under a grammar or another constraint, and gets no loss"
+        "every reply to train on was sampled under a constraint that cannot be replayed, and gets no loss"
     )]
     Constrained,
     #[error("no group has {0} trajectories of one name to compare (`algorithm.min_group_size`)")]

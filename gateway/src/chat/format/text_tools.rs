@@ -4,17 +4,34 @@
 
 use serde_json::{Value, json};
 
-use super::{CALL_CLOSE, CALL_OPEN};
 use crate::chat::conversation::{Message, Role};
-use crate::chat::python_json;
+use crate::chat::{Vocabulary, python_json};
+use crate::markup::{Arguments, CallForm, Written};
 
-/// Returns the conversation with only system, user and assistant messages, none with tool calls.
-pub(super) fn write_into_messages(messages: Vec<Message>, tools: &[Value]) -> Vec<Message> {
+/// Moves each message's calls to the end of its content.
+pub(super) fn write_calls(messages: &mut [Message], form: &CallForm, vocabulary: &Vocabulary) {
+    let form = form.with_texts(&mut |text| vocabulary.to_names(text));
+    for message in messages {
+        let calls = std::mem::take(&mut message.tool_calls);
+        let mut written = Vec::new();
+        for call in &calls {
+            written.push(Written {
+                name: &call.name,
+                arguments: &call.arguments,
+            });
+        }
+        if !written.is_empty() && !message.content.is_empty() {
+            message.content.push('\n');
+        }
+        message.content += &form.write(&written, python_json::dumps);
+    }
+}
+
+/// Turns each run of results into one message of the user's.
+pub(super) fn write_results(messages: Vec<Message>) -> Vec<Message> {
     let mut plain: Vec<Message> = Vec::new();
     let mut follows_result = false;
     for mut message in messages {
-        move_calls_into_content(&mut message);
-
         let is_result = message.role == Role::Tool;
         if is_result {
             // A result gets no tags. Small models confuse a second pair of tags with the first,
@@ -31,41 +48,45 @@ pub(super) fn write_into_messages(messages: Vec<Message>, tools: &[Value]) -> Ve
         }
         follows_result = is_result;
     }
-
-    if !tools.is_empty() {
-        add_to_system_message(&mut plain, instructions(tools));
-    }
     plain
 }
 
-fn move_calls_into_content(message: &mut Message) {
-    for call in std::mem::take(&mut message.tool_calls) {
-        if !message.content.is_empty() {
-            message.content.push('\n');
-        }
-        let call = python_json::dumps(&json!({"name": call.name, "arguments": call.arguments}));
-        message.content += &format!("{CALL_OPEN}\n{call}\n{CALL_CLOSE}");
+/// Tells the model in the system message which tools it has, and how to call one.
+pub(super) fn describe(
+    messages: &mut Vec<Message>,
+    tools: &[Value],
+    form: Option<&CallForm>,
+    vocabulary: &Vocabulary,
+) {
+    if tools.is_empty() {
+        return;
     }
-}
-
-/// Tells the model which tools it has, and how to call one.
-fn instructions(tools: &[Value]) -> String {
-    let mut text = String::from("You can call these tools:\n");
+    let mut text = String::from("You can call these tools:");
     for tool in tools {
-        text += &python_json::dumps(&tool["function"]);
         text.push('\n');
+        text += &python_json::dumps(&tool["function"]);
     }
-    let example = r#"{"name": "NAME", "arguments": {...}}"#;
-    text += &format!("To call one, write:\n{CALL_OPEN}\n{example}\n{CALL_CLOSE}");
-    text
-}
+    if let Some(form) = form {
+        text += "\nTo call one, write:\n";
+        text += vocabulary.to_names(&example(form)).trim();
+    }
 
-fn add_to_system_message(messages: &mut Vec<Message>, text: String) {
     match messages.first_mut() {
         Some(first) if first.role == Role::System => {
             first.content.push_str("\n\n");
             first.content.push_str(&text);
         }
         _ => messages.insert(0, Message::new(Role::System, text)),
+    }
+}
+
+fn example(form: &CallForm) -> String {
+    let call = Written {
+        name: "NAME",
+        arguments: &json!({"KEY": "VALUE"}),
+    };
+    match form.arguments {
+        Arguments::Pairs(_) => form.write(&[call], python_json::dumps),
+        _ => form.write(&[call], |_| "{...}".into()),
     }
 }

@@ -1,6 +1,7 @@
 //! A reply that is being sampled. Each token goes into the call's record, and from there into
 //! events.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -12,7 +13,7 @@ use super::{Policy, Prepared};
 use crate::budget::Share;
 use crate::call::{Call, Choice, Constraint, Record};
 use crate::error::ApiError;
-use crate::reply::{Delta, EventSource, Reply, ReplyEvent, TokenLogprob, TypedReply};
+use crate::reply::{Delta, EventSource, Part, Reply, ReplyEvent, TokenLogprob, TypedReply};
 use crate::sampler::{Refusal, SampleRequest, SampledToken};
 use crate::trace::{SamplingParams, TokenCounts};
 use crate::upstream::cursor::ChoiceCursor;
@@ -25,6 +26,8 @@ pub(super) struct Generation {
     choices: Vec<ChoiceState>,
     wants_logprobs: bool,
     wants_usage: bool,
+    wants_token_ids: bool,
+    custom_tools: HashSet<String>,
     /// The events that the next batch starts with.
     unsent: Vec<ReplyEvent>,
     has_ended: bool,
@@ -50,6 +53,7 @@ impl Generation {
             request,
             prompt,
             grammar,
+            reader,
             ..
         } = &prepared;
         let id = call
@@ -59,11 +63,11 @@ impl Generation {
         let started = ReplyEvent::Started {
             id: id.clone(),
             model: policy.model.clone(),
+            prompt_ids: request.returns_token_ids.then(|| prompt.ids.clone()),
         };
         record_settings(&mut call.record, &policy, &prepared);
 
         let room = policy.sampler.context_length() - prompt.ids.len();
-        let reader = Reader::new(request, prompt, policy.tokenizer.tool_format());
         let mut tokens = SelectAll::new();
         let mut choices = Vec::new();
         for index in 0..request.choices {
@@ -75,7 +79,7 @@ impl Generation {
                 top_k: request.top_k,
                 seed: request.seed.for_choice(index, &call.session, &prompt.ids),
                 stop_tokens: policy.tokenizer.stop_tokens.clone(),
-                grammar: grammar.clone(),
+                grammar: grammar.as_ref().map(|grammar| grammar.text.clone()),
                 session: Some(call.session.uid.clone()),
             });
             let (sampled, canceller) = stream::abortable(of_choice(index, sampled));
@@ -103,6 +107,8 @@ impl Generation {
             choices,
             wants_logprobs: request.logprobs,
             wants_usage: request.include_usage || !request.stream,
+            wants_token_ids: request.returns_token_ids,
+            custom_tools: request.custom_tools.clone(),
             unsent: vec![started],
             has_ended: false,
             _share: prepared.share,
@@ -199,6 +205,14 @@ impl Generation {
             });
             delta.logprobs = Some(logprobs.collect());
         }
+        if self.wants_token_ids {
+            delta.token_ids = Some(choice.completion_ids[state.sent_tokens..].to_vec());
+        }
+        for part in &mut delta.parts {
+            if let Part::ToolCall(call) = part {
+                call.is_custom = self.custom_tools.contains(&call.name);
+            }
+        }
         state.sent_tokens = choice.completion_ids.len();
         delta
     }
@@ -264,11 +278,23 @@ fn record_settings(record: &mut Record, policy: &Policy, prepared: &Prepared) {
         .registrant
         .as_ref()
         .map(|registrant| registrant.run.clone());
-    record.constraint = grammar.is_some().then_some(Constraint::Grammar);
-    if policy.sampler.grammars_are_replayed() {
-        record.facts.grammar = grammar.clone();
-    } else {
-        record.is_knowingly_untrainable = grammar.is_some();
+    record.facts.ignored.extend(request.ignored.iter().cloned());
+    record.facts.steered_by = prepared.steered_by;
+    if let Input::Chat(conversation) = &request.input {
+        let has_tools = !conversation.tools.is_empty();
+        record.facts.generic_tool_format = has_tools && policy.tokenizer.has_generic_tool_format();
+    }
+    if let Some(grammar) = grammar {
+        record.constraint = Some(Constraint::Grammar);
+        record
+            .facts
+            .ignored
+            .extend(grammar.unenforced.iter().cloned());
+        if policy.sampler.grammars_are_replayed() {
+            record.facts.grammar = Some(grammar.text.clone());
+        } else {
+            record.is_knowingly_untrainable = true;
+        }
     }
 }
 

@@ -1,151 +1,109 @@
-//! Turns `response_format` and a forced `tool_choice` into a grammar, in llguidance's Lark syntax.
+//! Writes the grammar of a reply that must fit a schema or call a tool, in llguidance's Lark syntax.
 //!
-//! The grammar allows one of several alternatives: a call of each tool that may be used, and an
-//! answer that fits the response format.
+//! The grammar allows reasoning, and then calls in the model's own form or an answer in JSON.
 
-use serde_json::{Value, json};
+mod lark;
+mod pairs;
 
-use super::Policy;
-use super::request::{Input, Request, ToolChoice};
-use crate::chat::{CALL_CLOSE, CALL_OPEN, ToolFormat};
-use crate::error::ApiError;
+use serde_json::Value;
 
-/// Builds the grammar that a reply must follow, or returns `None` if it may be anything.
-pub(super) fn for_request(
+use self::lark::{Rules, Sequence};
+use super::request::{Request, ToolChoice};
+use crate::chat::ChatTokenizer;
+use crate::markup::{Arguments, CallForm, Reasoning, Start};
+
+/// A grammar, with what it falls short of.
+pub(super) struct Grammar {
+    pub text: String,
+    /// The parts of a tool's schema that its form of call has no way to enforce.
+    pub unenforced: Vec<String>,
+}
+
+/// `functions` are the tools that may be called, and `start` is where the prompt leaves the reply.
+pub(super) fn write(
     request: &Request,
-    policy: &Policy,
-    opens_thinking: bool,
-) -> Result<Option<String>, ApiError> {
-    let Input::Chat(conversation) = &request.input else {
-        return Ok(None);
-    };
-    let must_call = matches!(
-        request.tool_choice,
-        ToolChoice::Required | ToolChoice::Named(_)
-    );
-    if !must_call && request.schema.is_none() {
-        return Ok(None);
-    }
-    if !policy.sampler.takes_grammars() {
-        let field = if must_call {
-            "a `tool_choice` that forces a call"
-        } else {
-            "`response_format`"
-        };
-        return Err(ApiError::unsupported(format!(
-            "{field} cannot be enforced by this model's sampler"
-        )));
+    functions: &[&Value],
+    tokenizer: &ChatTokenizer,
+    start: Start,
+) -> Grammar {
+    let format = tokenizer.reply_format();
+    let mut rules = Rules::new(&tokenizer.vocabulary);
+    let mut reply = rules.sequence();
+    match (start, format.reasoning.first()) {
+        (Start::Reasoning(index), _) => think(&mut rules, &mut reply, &format.reasoning[index]),
+        (Start::Turn, Some(reasoning)) if tokenizer.thinks() => {
+            let mut thinking = rules.sequence();
+            thinking.markup(&reasoning.opening);
+            think(&mut rules, &mut thinking, reasoning);
+            reply.expression(format!("({thinking})?"));
+        }
+        _ => {}
     }
 
     let mut alternatives = Vec::new();
-    for tool in &conversation.tools {
-        let function = &tool["function"];
-        if may_call(&request.tool_choice, function) {
-            alternatives.push(Alternative::call(function, policy.tokenizer.tool_format()));
-        }
+    if let Some(form) = format.written_calls()
+        && !functions.is_empty()
+    {
+        let is_named = matches!(request.tool_choice, ToolChoice::Named(_));
+        let may_repeat = request.parallel_tool_calls && !is_named;
+        alternatives.push(calls(&mut rules, form, functions, may_repeat));
     }
-    if !must_call && let Some(schema) = &request.schema {
-        alternatives.push(Alternative::answer(schema));
+    if let Some(schema) = &request.schema
+        && !request.tool_choice.must_call()
+    {
+        let mut answer = rules.sequence();
+        answer.markup(format.answer_opening());
+        answer.expression(rules.json(schema));
+        answer.markup(tokenizer.after_answer());
+        alternatives.push(answer);
     }
-    let ends: Vec<String> = policy
-        .tokenizer
-        .stop_tokens
-        .iter()
-        .map(u32::to_string)
-        .collect();
-    Ok(Some(lark_grammar(
-        &alternatives,
-        opens_thinking,
-        &ends.join(","),
-    )))
+    reply.one_of(&alternatives);
+    reply.any_token(&tokenizer.stop_tokens);
+    rules.finish(&reply)
 }
 
-fn may_call(choice: &ToolChoice, function: &Value) -> bool {
-    match choice {
-        ToolChoice::None => false,
-        ToolChoice::Named(name) => function["name"] == *name,
-        ToolChoice::Auto | ToolChoice::Required => true,
-    }
-}
-
-/// One form that a reply may take: JSON that fits a schema, with fixed text around it.
-struct Alternative<'a> {
-    /// A Lark string literal for the text before the JSON. It is empty if there is no such text.
-    prefix: String,
-    schema: &'a Value,
-    /// A Lark string literal for the text after the JSON. It is empty if there is no such text.
-    suffix: String,
-}
-
-impl<'a> Alternative<'a> {
-    fn call(function: &'a Value, format: ToolFormat) -> Self {
-        let name = &function["name"];
-        let schema = &function["parameters"];
-        match format {
-            ToolFormat::Bare => Self {
-                prefix: literal(&format!(r#"{{"name": {name}, "parameters": "#)),
-                schema,
-                suffix: literal("}"),
-            },
-            ToolFormat::Tagged | ToolFormat::Prompted => Self {
-                prefix: literal(&format!("{CALL_OPEN}\n{{\"name\": {name}, \"arguments\": ")),
-                schema,
-                suffix: literal(&format!("}}\n{CALL_CLOSE}")),
-            },
-        }
-    }
-
-    fn answer(schema: &'a Value) -> Self {
-        Self {
-            prefix: String::new(),
-            schema,
-            suffix: String::new(),
-        }
+/// Adds free text, and all that closes the reasoning.
+fn think(rules: &mut Rules, sequence: &mut Sequence, reasoning: &Reasoning) {
+    rules.text_through(sequence, None, &reasoning.end);
+    if let Some((_, after_end)) = reasoning.closing.split_once(&reasoning.end) {
+        sequence.markup(after_end);
     }
 }
 
-/// Quotes `text` for Lark, whose strings are written like JSON's.
-fn literal(text: &str) -> String {
-    json!(text).to_string()
-}
-
-fn lark_grammar(alternatives: &[Alternative], opens_thinking: bool, ends: &str) -> String {
-    let mut branches = Vec::new();
-    let mut json_rules = String::new();
-    for (index, alternative) in alternatives.iter().enumerate() {
-        let Alternative {
-            prefix,
-            schema,
-            suffix,
-        } = alternative;
-        branches.push(format!("{prefix} json{index} {suffix}"));
-        json_rules += &format!("json{index}: %json {}\n", strict_schema(schema));
+fn calls<'a>(
+    rules: &mut Rules<'a>,
+    form: &CallForm,
+    functions: &[&Value],
+    may_repeat: bool,
+) -> Sequence<'a> {
+    let mut first_calls = Vec::new();
+    let mut later_calls = Vec::new();
+    for function in functions {
+        let name = function["name"].as_str().unwrap_or_default();
+        let arguments = match &form.arguments {
+            Arguments::Pairs(pairs) => pairs::rule(rules, pairs, function),
+            Arguments::Object(object) if object.is_compact => {
+                rules.compact_json(&function["parameters"])
+            }
+            Arguments::Object(_) | Arguments::Envelope(_) => rules.json(&function["parameters"]),
+        };
+        let call = |pattern| {
+            let mut call = rules.sequence();
+            call.pattern(pattern, name);
+            call.expression(arguments.clone());
+            call
+        };
+        first_calls.push(call(&form.first));
+        later_calls.extend(form.next.as_ref().map(call));
     }
 
-    let thinking = if opens_thinking {
-        r#"thinking "\n\n""#
-    } else {
-        ""
-    };
-    let mut grammar = format!("start: {thinking} ({}) <[{ends}]>\n", branches.join(" | "));
-    grammar += "thinking[lazy]: /(?s:.*)<\\/think>/\n";
-    grammar += &json_rules;
-    grammar
-}
-
-/// Narrows a schema so that a model cannot fill its whole reply with things that nobody wants.
-fn strict_schema(schema: &Value) -> Value {
-    let mut schema = if schema.is_object() {
-        schema.clone()
-    } else {
-        json!({"type": "object"})
-    };
-    // A schema allows keys that it does not list, and a model can make them up for ever.
-    if schema["properties"].is_object() && schema["additionalProperties"].is_null() {
-        schema["additionalProperties"] = false.into();
+    let mut list = rules.sequence();
+    list.one_of(&first_calls);
+    if may_repeat && !later_calls.is_empty() {
+        let mut later = rules.sequence();
+        later.one_of(&later_calls);
+        list.expression(format!("{later}*"));
     }
-    // It can also write white space for ever.
-    schema["x-guidance"] =
-        json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
-    schema
+    list.pattern(&form.last, "");
+    list
 }

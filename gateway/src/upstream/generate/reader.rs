@@ -4,48 +4,61 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use super::markup::{Markup, Piece};
 use super::prompt::Prompt;
 use super::request::{Input, Request, ToolChoice};
-use super::stop::StopStrings;
-use super::tool_calls::{Found, Tools};
 use crate::call::{Choice, MISSING_LOGPROB};
 use crate::chat::conversation::Message;
-use crate::chat::{Detokenizer, ToolFormat, Vocabulary};
+use crate::chat::{ChatTokenizer, Detokenizer, Vocabulary};
 use crate::error::ApiError;
+use crate::markup::{Call, Parser, Piece, Tools};
 use crate::sampler::{Finish, SampledToken};
 use crate::trace::History;
 
 #[derive(Clone)]
 pub(super) struct Reader {
     detokenizer: Detokenizer,
-    stop: StopStrings,
-    markup: Markup,
+    parser: Parser,
+    /// The start of a forced call, which is read just before the first token.
+    lead: String,
+    /// What the client has written of the answer itself.
+    prefill: String,
     /// The hash of the conversation that this choice answers.
     history: Option<History>,
 }
 
 impl Reader {
-    pub fn new(request: &Request, prompt: &Prompt, format: ToolFormat) -> Self {
-        let markup = match &request.input {
+    pub fn new(
+        request: &Request,
+        prompt: &Prompt,
+        tokenizer: &ChatTokenizer,
+    ) -> Result<Self, ApiError> {
+        let stop = request.stop.clone();
+        let mut parser = match &request.input {
             Input::Chat(conversation) => {
-                let tools = Tools {
-                    format,
-                    definitions: conversation.tools.clone(),
-                    parallel: request.parallel_tool_calls,
-                };
                 let may_call =
                     !conversation.tools.is_empty() && request.tool_choice != ToolChoice::None;
-                Markup::new(prompt.opens_thinking, may_call.then(|| Arc::new(tools)))
+                let tools = may_call.then(|| Tools {
+                    definitions: conversation.tools.clone(),
+                    parallel: request.parallel_tool_calls,
+                });
+                let format = Arc::clone(tokenizer.reply_format());
+                Parser::new(format, prompt.start, tools, stop)
             }
-            Input::Text(_) | Input::Ids(_) => Markup::plain(),
+            Input::Text(_) | Input::Ids(_) => Parser::plain(stop),
         };
-        Self {
-            detokenizer: Detokenizer::default(),
-            stop: StopStrings::new(request.stop.clone()),
-            markup,
-            history: prompt.history,
+        let mut detokenizer = Detokenizer::default();
+        if prompt.prefill.is_some() || !prompt.lead.is_empty() {
+            detokenizer = Detokenizer::after(&tokenizer.vocabulary, &prompt.ids)?;
         }
+        let prefill = prompt.prefill.clone().unwrap_or_default();
+        parser.prime(&prefill);
+        Ok(Self {
+            detokenizer,
+            parser,
+            lead: prompt.lead.clone(),
+            prefill,
+            history: prompt.history,
+        })
     }
 
     pub fn push(
@@ -57,6 +70,7 @@ impl Reader {
         if choice.completion_ids.is_empty() {
             choice.message.insert("role".into(), "assistant".into());
             choice.message.insert("content".into(), "".into());
+            add_pieces(choice, self.parser.push(&self.lead));
         }
         choice.completion_ids.push(token.id);
         choice.logprobs.push(if token.logprob.is_finite() {
@@ -66,20 +80,16 @@ impl Reader {
         });
 
         let text = self.text_of(vocabulary, token)?;
-        let before_stop = self.stop.push(&text);
-        add_pieces(choice, self.markup.push(&before_stop));
-
-        let finish = match token.finish {
-            _ if self.stop.found.is_some() => Finish::Stop,
-            Some(finish) => finish,
-            None => return Ok(()),
-        };
-        add_pieces(choice, self.markup.push(&self.stop.finish()));
-        add_pieces(choice, self.markup.finish());
-        self.end(choice, finish)
+        add_pieces(choice, self.parser.push(&text));
+        if token.finish.is_none() && self.parser.matched_stop().is_none() {
+            return Ok(());
+        }
+        add_pieces(choice, self.parser.finish());
+        let is_cut = token.finish == Some(Finish::Length) && self.parser.matched_stop().is_none();
+        self.end(choice, is_cut)
     }
 
-    /// A stop token has no text, and the last token also brings out an unfinished character.
+    /// A stop token has no text. It brings out an unfinished character, as any other markup does.
     fn text_of(
         &mut self,
         vocabulary: &Vocabulary,
@@ -87,30 +97,40 @@ impl Reader {
     ) -> Result<String, ApiError> {
         let mut text = String::new();
         if token.finish != Some(Finish::Stop) {
-            text = self.detokenizer.push(vocabulary, token.id)?;
+            match vocabulary.symbol(token.id) {
+                Some(symbol) if self.parser.reads(symbol) => {
+                    text = self.detokenizer.flush(vocabulary)?;
+                    text.push(symbol);
+                }
+                _ => text = self.detokenizer.push(vocabulary, token.id)?,
+            }
         }
         if token.finish.is_some() {
-            text += &self.detokenizer.pending(vocabulary)?;
+            text += &self.detokenizer.flush(vocabulary)?;
         }
         Ok(text)
     }
 
-    fn end(&mut self, choice: &mut Choice, finish: Finish) -> Result<(), ApiError> {
+    fn end(&mut self, choice: &mut Choice, is_cut: bool) -> Result<(), ApiError> {
         let has_calls = choice.message.contains_key("tool_calls");
         if has_calls && choice.message["content"] == "" {
             choice.message["content"] = Value::Null;
         }
-        let reason = match finish {
-            Finish::Length => "length",
-            Finish::Stop if has_calls => "tool_calls",
-            Finish::Stop => "stop",
+        let reason = if is_cut {
+            "length"
+        } else if has_calls {
+            "tool_calls"
+        } else {
+            "stop"
         };
         choice.finish_reason = Some(reason.into());
-        choice.matched_stop = self.stop.found.take();
+        choice.matched_stop = self.parser.matched_stop().map(String::from);
         if choice.untrainable.is_none() {
             choice.untrainable = choice.logprob_fault();
         }
-        let reply = Message::parse(&choice.message.clone().into())?;
+        // The client sends its prefill and the reply back as one message.
+        let mut reply = Message::parse(&choice.message.clone().into())?;
+        reply.content.insert_str(0, &self.prefill);
         choice.history = self.history.map(|history| history.then(&reply));
         Ok(())
     }
@@ -135,7 +155,7 @@ fn append(message: &mut Map<String, Value>, key: &str, text: &str) {
     }
 }
 
-fn set_tool_calls(choice: &mut Choice, calls: Vec<Found>) {
+fn set_tool_calls(choice: &mut Choice, calls: Vec<Call>) {
     // The ids come from the tokens, so that a seeded request gives the same message each time.
     let tokens = choice.prompt_ids.iter().chain(&choice.completion_ids);
     let bytes: Vec<u8> = tokens.flat_map(|id| id.to_le_bytes()).collect();

@@ -1,35 +1,22 @@
 //! A Chat Completions or Completions request, checked. Each field works, is refused by name, or
 //! cannot affect a reply.
 
+mod neutral;
+mod thinking;
+
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use crate::chat::{ChatMessage, ChatRequest};
-
 use crate::chat::conversation::{Conversation, Message};
+use crate::chat::{ChatMessage, ChatRequest, ChatTokenizer, custom_tool};
 use crate::error::ApiError;
 use crate::limits::{MAX_CHOICES, MAX_STOP_BYTES, MAX_STOP_STRINGS};
 use crate::session::Session;
 use crate::wire::fields::Fields;
 use crate::wire::{CompletionRoute, shape};
-
-/// Billing, routing and storage hints for hosted APIs.
-const WITHOUT_EFFECT: [&str; 12] = [
-    "cache_salt",
-    "metadata",
-    "model",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "return_token_ids",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-    "verbosity",
-];
 
 /// A request as it reaches this upstream.
 pub(crate) enum RequestBody {
@@ -58,6 +45,13 @@ pub(super) struct Request {
     pub top_k: Option<usize>,
     pub seed: Seed,
     pub stop: Vec<String>,
+    pub returns_token_ids: bool,
+    /// Whether the last message is the start of the reply, if the client has said.
+    pub continues_last_message: Option<bool>,
+    /// The tools that take free text.
+    pub custom_tools: HashSet<String>,
+    /// The wishes that the model's template cannot meet.
+    pub ignored: Vec<String>,
 }
 
 pub(super) enum Input {
@@ -72,6 +66,12 @@ pub(super) enum ToolChoice {
     None,
     Required,
     Named(String),
+}
+
+impl ToolChoice {
+    pub fn must_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -95,18 +95,26 @@ impl Seed {
 
 impl Request {
     /// The session's `overrides` win, except that the client may ask for a shorter reply.
-    pub fn parse(body: RequestBody, overrides: &Map<String, Value>) -> Result<Self, ApiError> {
+    pub fn parse(
+        body: RequestBody,
+        overrides: &Map<String, Value>,
+        tokenizer: &ChatTokenizer,
+    ) -> Result<Self, ApiError> {
         match body {
             RequestBody::Json { route, bytes } => {
                 shape::count_body(&bytes)?;
-                Self::from_fields(route, Fields::parse(&bytes)?, None, overrides)
+                Self::from_fields(route, Fields::parse(&bytes)?, None, overrides, tokenizer)
             }
-            RequestBody::Translated(chat) => Self::from_fields(
-                CompletionRoute::Chat,
-                chat.fields,
-                Some(chat.messages),
-                overrides,
-            ),
+            RequestBody::Translated(chat) => {
+                let route = CompletionRoute::Chat;
+                Self::from_fields(
+                    route,
+                    chat.fields,
+                    Some(chat.messages),
+                    overrides,
+                    tokenizer,
+                )
+            }
         }
     }
 
@@ -116,6 +124,7 @@ impl Request {
         mut fields: Fields,
         translated: Option<Vec<ChatMessage>>,
         overrides: &Map<String, Value>,
+        tokenizer: &ChatTokenizer,
     ) -> Result<Self, ApiError> {
         let asked_tokens = take_max_tokens(&mut fields)?;
         fields.0.extend(overrides.clone());
@@ -127,9 +136,17 @@ impl Request {
 
         let mut tool_choice = ToolChoice::None;
         let mut schema = None;
+        let mut continues_last_message = None;
+        let mut custom_tools = HashSet::new();
+        let mut ignored = Vec::new();
         let input = match route {
             CompletionRoute::Chat => {
-                let conversation = take_conversation(&mut fields, translated)?;
+                let mut tools = fields.take_list("tools")?;
+                custom_tools = replace_custom_tools(&mut tools);
+                let mut conversation = take_conversation(&mut fields, translated, tools)?;
+                conversation.template_variables =
+                    thinking::take_variables(&mut fields, tokenizer, &mut ignored)?;
+                continues_last_message = take_continuation(&mut fields)?;
                 tool_choice = take_tool_choice(&mut fields, &conversation.tools)?;
                 schema = take_schema(&mut fields)?;
                 Input::Chat(conversation)
@@ -154,13 +171,21 @@ impl Request {
             top_p: take_top_p(&mut fields)?,
             top_k: take_top_k(&mut fields)?,
             stop: take_stop(&mut fields)?,
+            returns_token_ids: fields.take("return_token_ids")?.unwrap_or(false),
+            continues_last_message,
+            custom_tools,
+            ignored,
             input,
             tool_choice,
             schema,
             logprobs,
             seed,
         };
-        refuse_the_rest(fields)?;
+        // A chat template writes its own special tokens, and a plain prompt gets the tokenizer's.
+        if *fields.get("add_special_tokens") == (route == CompletionRoute::Completions) {
+            fields.remove("add_special_tokens");
+        }
+        neutral::refuse_the_rest(fields)?;
         Ok(request)
     }
 }
@@ -223,6 +248,7 @@ fn take_prompt(fields: &mut Fields) -> Result<Input, ApiError> {
 fn take_conversation(
     fields: &mut Fields,
     translated: Option<Vec<ChatMessage>>,
+    tools: Vec<Value>,
 ) -> Result<Conversation, ApiError> {
     let parsed: Vec<Result<Message, ApiError>> = match (translated, fields.remove("messages")) {
         (Some(messages), _) => messages.into_iter().map(Message::try_from).collect(),
@@ -234,22 +260,13 @@ fn take_conversation(
             "`messages` must be a list of at least one message",
         ));
     }
-    let tools = fields.take_list("tools")?;
     if !tools
         .iter()
         .all(|tool| tool["function"]["name"].is_string())
     {
         return Err(ApiError::unsupported(
-            "each of `tools` must be a function with a name",
+            "each of `tools` must be a function or a custom tool, with a name",
         ));
-    }
-    let mut template_variables: Map<_, _> =
-        fields.take("chat_template_kwargs")?.unwrap_or_default();
-    // Open models can think or not; they have no levels of effort.
-    if fields.remove("reasoning_effort") == "none" {
-        template_variables
-            .entry("enable_thinking")
-            .or_insert(false.into());
     }
 
     let mut messages = Vec::with_capacity(parsed.len());
@@ -262,7 +279,7 @@ fn take_conversation(
     Ok(Conversation {
         messages,
         tools,
-        template_variables,
+        ..Conversation::default()
     })
 }
 
@@ -277,7 +294,8 @@ fn take_tool_choice(fields: &mut Fields, tools: &[Value]) -> Result<ToolChoice, 
     if choice == "required" && !tools.is_empty() {
         return Ok(ToolChoice::Required);
     }
-    if let Some(name) = choice["function"]["name"].as_str()
+    let tool = choice.get("custom").unwrap_or(&choice["function"]);
+    if let Some(name) = tool["name"].as_str()
         && tools.iter().any(|tool| tool["function"]["name"] == name)
     {
         return Ok(ToolChoice::Named(name.into()));
@@ -299,27 +317,26 @@ fn take_schema(fields: &mut Fields) -> Result<Option<Value>, ApiError> {
     }
 }
 
-fn refuse_the_rest(fields: Fields) -> Result<(), ApiError> {
-    for (name, value) in &fields.0 {
-        if !value.is_null() && !is_neutral(name, value) {
-            return Err(ApiError::unsupported(format!(
-                "`{name}` is not supported by this model's sampler"
-            )));
-        }
+/// Reads whether the last message is to be continued, which vLLM has two fields for.
+fn take_continuation(fields: &mut Fields) -> Result<Option<bool>, ApiError> {
+    let continues: Option<bool> = fields.take("continue_final_message")?;
+    let opens_turn: Option<bool> = fields.take("add_generation_prompt")?;
+    if continues.is_some() && continues == opens_turn {
+        return Err(ApiError::invalid(
+            "exactly one of `continue_final_message` and `add_generation_prompt` must be true",
+        ));
     }
-    Ok(())
+    Ok(continues.or(opens_turn.map(|opens_turn| !opens_turn)))
 }
 
-/// Whether a field that no sampler takes has a value that changes nothing.
-fn is_neutral(name: &str, value: &Value) -> bool {
-    match name {
-        "frequency_penalty" | "presence_penalty" | "min_p" | "top_logprobs" => {
-            value.as_f64() == Some(0.0)
+/// Puts a function in place of each custom tool, and returns their names.
+fn replace_custom_tools(tools: &mut [Value]) -> HashSet<String> {
+    let mut names = HashSet::new();
+    for tool in tools {
+        if let Some(name) = tool["custom"]["name"].as_str() {
+            names.insert(name.to_owned());
+            *tool = custom_tool::function(name, &tool["custom"]);
         }
-        "repetition_penalty" | "best_of" => value.as_f64() == Some(1.0),
-        "echo" => *value == false,
-        "logit_bias" => *value == json!({}),
-        "modalities" => *value == json!(["text"]),
-        _ => WITHOUT_EFFECT.contains(&name),
     }
+    names
 }

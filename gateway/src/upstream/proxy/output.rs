@@ -82,6 +82,7 @@ impl Typed {
             out.push(ReplyEvent::Started {
                 id: record.response_id.clone().unwrap_or_default(),
                 model: record.served_model.clone(),
+                prompt_ids: None,
             });
         }
     }

@@ -1,5 +1,7 @@
 //! Finds stop strings in text that arrives in pieces.
 
+use super::held::partial_match;
+
 /// Watches one reply for any of the stop strings of its request.
 #[derive(Clone)]
 pub(super) struct StopStrings {
@@ -48,16 +50,6 @@ impl StopStrings {
             .filter_map(|string| Some((self.held.find(string)?, string.as_str())))
             .min_by_key(|(start, string)| (start + string.len(), *start))
     }
-}
-
-/// How many bytes at the end of `text` may be the beginning of an unfinished `marker`.
-pub(super) fn partial_match(text: &str, marker: &str) -> usize {
-    for (length, _) in marker.char_indices().rev() {
-        if text.ends_with(&marker[..length]) {
-            return length;
-        }
-    }
-    0
 }
 
 #[cfg(test)]
