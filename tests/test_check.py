@@ -76,6 +76,7 @@ def test_an_agent_that_rewrites_its_history(run, script, change, verdict):
 
 def test_a_worker_without_ids_at_a_url_or_behind_a_gateway(run, worker, start_gateway):
     with_ids = check(run, base_url=worker.url, model=None)[1]
+    worker.kind = "openai"
     gateway = start_gateway("--worker", worker.url, "--worker-kind", "openai")
     for flags in [{"base_url": f"{gateway.url}/v1"}, {"gateway": gateway.url}]:
         before = gateway.get("/sessions")

@@ -1,5 +1,5 @@
 //! Answers a call from a worker's own Chat or Completions route. It asks for token data, records
-//! it, and keeps it from the client.
+//! it, and keeps it from a client that did not ask for it.
 
 mod check;
 mod constraint;
@@ -209,6 +209,7 @@ impl Proxy {
         let visible = Visible {
             logprobs: request.wants_logprobs,
             usage: request.wants_usage || !request.streams_from(kind),
+            token_ids: request.typed("return_token_ids") == Some(true),
             server_fields: !config.strip_vllm_fields,
             is_translated,
         };

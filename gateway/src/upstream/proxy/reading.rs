@@ -21,6 +21,7 @@ type Scanned<T = ()> = Result<T, JsonError>;
 pub(crate) struct Visible {
     pub logprobs: bool,
     pub usage: bool,
+    pub token_ids: bool,
     pub server_fields: bool,
     /// The reply goes on into Responses or Messages, which have no finish reason for an abort.
     pub is_translated: bool,
@@ -29,9 +30,8 @@ pub(crate) struct Visible {
 impl Visible {
     fn shows(self, key: &str) -> bool {
         match key {
-            "prompt_token_ids" | "prompt_logprobs" | "kv_transfer_params" | "weight_version" => {
-                self.server_fields
-            }
+            "prompt_token_ids" => self.token_ids || self.server_fields,
+            "prompt_logprobs" | "kv_transfer_params" | "weight_version" => self.server_fields,
             "usage" => self.usage,
             _ => true,
         }
@@ -39,8 +39,12 @@ impl Visible {
 
     fn shows_in_choice(self, key: &str) -> bool {
         match key {
-            "token_ids" | "response_token_ids" | "prompt_token_ids" | "prompt_logprobs"
-            | "stop_reason" | "routing_matrices" | "routed_experts" => self.server_fields,
+            "token_ids" | "response_token_ids" | "prompt_token_ids" => {
+                self.token_ids || self.server_fields
+            }
+            "prompt_logprobs" | "stop_reason" | "routing_matrices" | "routed_experts" => {
+                self.server_fields
+            }
             _ => true,
         }
     }
