@@ -35,7 +35,7 @@ def test_a_body_that_cannot_be_read_is_stored_by_its_start(gateway):
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("messages", {"max_tokens": 4, "messages": [*HELLO, {"role": "assistant", "content": "{"}]}),
+        ("messages", {"max_tokens": 4, "messages": [*HELLO, {"content": "{"}]}),
         ("messages", {"max_tokens": 4, "messages": 7}),
         ("responses", {"input": "Hello", "background": True}),
         ("responses", {"input": "Hello", "previous_response_id": "resp_unknown"}),

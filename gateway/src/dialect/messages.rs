@@ -1,5 +1,6 @@
 //! Translates a request of Anthropic's Messages API into Chat Completions.
 
+mod client_tools;
 mod reply;
 
 use serde_json::{Value, json};
@@ -7,7 +8,9 @@ use serde_json::{Value, json};
 use self::reply::MessagesFormat;
 pub(super) use self::reply::error_body;
 use super::Translation;
-use super::transcript::{Transcript, function_tool, parts_of, text_part, unsupported};
+use super::transcript::{
+    Transcript, function_tool, mark_prefill, parts_of, text_part, unsupported,
+};
 use crate::chat::ContentPart;
 use crate::error::ApiError;
 use crate::wire::fields::Fields;
@@ -55,9 +58,7 @@ fn take_transcript(fields: &mut Fields) -> Result<Transcript, ApiError> {
         .last()
         .is_some_and(|last| last["role"] == "assistant")
     {
-        return Err(ApiError::unsupported(
-            "prefilling is not supported: the last of `messages` may not be the assistant's",
-        ));
+        mark_prefill(fields);
     }
     for message in &messages {
         let blocks = parts_of(&message["content"]);
@@ -160,6 +161,8 @@ fn translate_tools(fields: &mut Fields, ignored: &mut Vec<String>) -> Result<(),
             && tool["input_schema"].is_object()
         {
             tools.push(function_tool(name, &tool, &tool["input_schema"]));
+        } else if let Some(function) = client_tools::function(&tool) {
+            tools.push(function);
         } else if let Some(hosted) = tool["type"].as_str() {
             ignored.push(format!("tool {hosted}"));
         } else {
@@ -211,10 +214,14 @@ fn translate_output_settings(fields: &mut Fields, ignored: &mut Vec<String>) {
     if thinking.get("budget_tokens").is_some() {
         ignored.push("thinking.budget_tokens".into());
     }
-    if output.get("effort").is_some() {
-        ignored.push("output_config.effort".into());
-    }
-    if thinking["type"] == "disabled" {
-        fields.set("reasoning_effort", json!("none"));
+    match thinking["type"].as_str() {
+        Some("disabled") => fields.set("reasoning_effort", json!("none")),
+        kind => {
+            fields.set("reasoning_effort", output["effort"].clone());
+            // With `adaptive`, the model does what it would have done.
+            if kind == Some("enabled") {
+                fields.set("enable_thinking", true.into());
+            }
+        }
     }
 }

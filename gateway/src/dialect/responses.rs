@@ -2,16 +2,17 @@
 
 mod earlier;
 mod reply;
+mod tools;
 
 use serde_json::{Value, json};
 
 pub(crate) use self::earlier::Earlier;
-use self::reply::{NamespacedTool, ResponsesFormat};
+use self::reply::ResponsesFormat;
+use self::tools::{Kind, shell_output};
 use super::Translation;
-use super::transcript::{Transcript, function_tool, parts_of, text_part, unsupported};
+use super::transcript::{Transcript, mark_prefill, parts_of, text_part, unsupported};
 use crate::chat::ContentPart;
 use crate::error::ApiError;
-use crate::limits::MAX_ID_BYTES;
 use crate::wire::fields::Fields;
 
 /// These fields ask for what only OpenAI keeps or runs.
@@ -33,7 +34,10 @@ pub(super) fn translate(fields: &mut Fields, earlier: &Earlier) -> Result<Transl
     let mut ignored = Vec::new();
     refuse_hosted_features(fields)?;
     let transcript = take_transcript(fields, earlier)?;
-    translate_tools(fields, &mut format, &mut ignored)?;
+    let functions = format
+        .tools
+        .fill(&fields.take_list("tools")?, &mut ignored)?;
+    fields.set("tools", functions.into());
     translate_tool_choice(fields)?;
     translate_output_settings(fields);
     if fields.remove("truncation") == "auto" {
@@ -83,6 +87,11 @@ fn take_transcript(fields: &mut Fields, earlier: &Earlier) -> Result<Transcript,
     match fields.remove("input") {
         Value::Null => {}
         Value::Array(items) => {
+            // An item with an id is an earlier output that has come back, and no prefill.
+            let last = items.last().unwrap_or(&Value::Null);
+            if last["role"] == "assistant" && last["id"].is_null() {
+                mark_prefill(fields);
+            }
             for item in &items {
                 add_item(&mut transcript, item, earlier)?;
             }
@@ -109,12 +118,16 @@ fn add_item(transcript: &mut Transcript, item: &Value, earlier: &Earlier) -> Res
             }
             transcript.push_reasoning(&text);
         }
-        (Some("function_call"), _) => {
-            let arguments = item["arguments"].clone();
-            transcript.push_tool_call(&item["call_id"], &called_name(item), arguments);
+        (Some(item_type), _) if let Some(kind) = Kind::of_call(item_type) => {
+            let name = kind.function_name(item);
+            transcript.push_tool_call(&item["call_id"], &name, kind.arguments(item));
         }
-        (Some("function_call_output"), _) => {
-            transcript.push_tool_result(&item["call_id"], content_parts(&item["output"])?)
+        (Some(item_type), _)
+            if let Some(kind) = item_type.strip_suffix("_output").and_then(Kind::of_call) =>
+        {
+            // A local shell's output names its call by `id`.
+            let call_id = item.get("call_id").unwrap_or(&item["id"]);
+            transcript.push_tool_result(call_id, tool_output(kind, item)?);
         }
         (Some("item_reference") | None, _) if let Some(id) = item["id"].as_str() => {
             earlier.add_item(id, transcript)?
@@ -122,6 +135,24 @@ fn add_item(transcript: &mut Transcript, item: &Value, earlier: &Earlier) -> Res
         _ => return Err(unsupported("an input item", &item["type"])),
     }
     Ok(())
+}
+
+fn tool_output(kind: Kind, item: &Value) -> Result<Vec<ContentPart>, ApiError> {
+    let output = &item["output"];
+    match (kind, output) {
+        (Kind::Shell, Value::Array(outputs)) => Ok(vec![ContentPart::text(shell_output(outputs))]),
+        (Kind::ApplyPatch, _) => {
+            let outcome = if item["status"] == "failed" {
+                "The patch failed."
+            } else {
+                "The patch was applied."
+            };
+            let mut parts = content_parts(output)?;
+            parts.insert(0, ContentPart::text(outcome));
+            Ok(parts)
+        }
+        _ => content_parts(output),
+    }
 }
 
 fn joined_text(content: &Value) -> String {
@@ -145,77 +176,10 @@ fn content_part(part: &Value) -> Result<ContentPart, ApiError> {
     }
 }
 
-fn translate_tools(
-    fields: &mut Fields,
-    format: &mut ResponsesFormat,
-    ignored: &mut Vec<String>,
-) -> Result<(), ApiError> {
-    let mut tools = Vec::new();
-    for tool in fields.take_list("tools")? {
-        if tool["type"] == "namespace"
-            && let Some(namespace) = tool["name"].as_str()
-        {
-            // The name is repeated for each of its tools.
-            if namespace.len() > MAX_ID_BYTES {
-                return Err(ApiError::invalid(format!(
-                    "a namespace's name may take {MAX_ID_BYTES} bytes"
-                )));
-            }
-            for member in parts_of(&tool["tools"]).iter() {
-                let Some(name) = function_name(member, ignored)? else {
-                    continue;
-                };
-                let flat = flat_name(namespace, name);
-                tools.push(function_tool(&flat, member, &member["parameters"]));
-                let original = NamespacedTool {
-                    namespace: namespace.into(),
-                    name: name.into(),
-                };
-                format.namespaced.insert(flat, original);
-            }
-        } else if let Some(name) = function_name(&tool, ignored)? {
-            tools.push(function_tool(name, &tool, &tool["parameters"]));
-        }
-    }
-    fields.set("tools", tools.into());
-    Ok(())
-}
-
-/// A function's name, or `None` for a tool that OpenAI would run, which is noted as ignored.
-fn function_name<'a>(
-    tool: &'a Value,
-    ignored: &mut Vec<String>,
-) -> Result<Option<&'a str>, ApiError> {
-    match tool["type"].as_str() {
-        Some("function") if let Some(name) = tool["name"].as_str() => Ok(Some(name)),
-        Some("function" | "custom") | None => Err(ApiError::unsupported(
-            "a tool must be a `function` with a `name`",
-        )),
-        // Codex always offers web search, so a refusal would shut it out.
-        Some(hosted) => {
-            ignored.push(format!("tool {hosted}"));
-            Ok(None)
-        }
-    }
-}
-
-/// Chat Completions has no namespaces.
-fn flat_name(namespace: &str, name: &str) -> String {
-    format!("{namespace}__{name}")
-}
-
-fn called_name(call: &Value) -> String {
-    let name = call["name"].as_str().unwrap_or_default();
-    match call["namespace"].as_str() {
-        Some(namespace) => flat_name(namespace, name),
-        None => name.into(),
-    }
-}
-
 fn translate_tool_choice(fields: &mut Fields) -> Result<(), ApiError> {
     let choice = match fields.remove("tool_choice") {
-        choice if choice["type"] == "function" => {
-            json!({"type": "function", "function": {"name": called_name(&choice)}})
+        choice if let Some(kind) = choice["type"].as_str().and_then(Kind::of_tool) => {
+            json!({"type": "function", "function": {"name": kind.function_name(&choice)}})
         }
         choice @ Value::Object(_) => return Err(unsupported("a `tool_choice`", &choice["type"])),
         word => word,

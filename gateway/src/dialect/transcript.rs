@@ -96,6 +96,12 @@ impl Transcript {
     }
 }
 
+/// Says that the last message is to be continued, in the words of vLLM and SGLang.
+pub(super) fn mark_prefill(fields: &mut Fields) {
+    fields.set("continue_final_message", true.into());
+    fields.set("add_generation_prompt", false.into());
+}
+
 /// Content as a list of parts, whether it was written as a list, as one part or as plain text.
 pub(super) fn parts_of(content: &Value) -> Cow<'_, [Value]> {
     match content {

@@ -1,10 +1,10 @@
 //! Replies in the form of OpenAI's Responses API. SDKs index into earlier events, so none is
 //! left out.
 
-use std::collections::HashMap;
-
 use serde_json::{Value, json};
 
+use super::tools::{Kind, Toolbox};
+use crate::chat::custom_tool;
 use crate::dialect::blocks::{Block, BlockFormat, BlockKind};
 use crate::error::ApiError;
 use crate::reply::Ending;
@@ -29,19 +29,13 @@ const REPEATED: [&str; 11] = [
 ];
 
 pub(super) struct ResponsesFormat {
-    /// The tool behind each name that was flattened for Chat Completions.
-    pub namespaced: HashMap<String, NamespacedTool>,
+    pub tools: Toolbox,
     trace_id: String,
     /// The response object without its `output`.
     response: Value,
     /// The items that are done. The one that is open has the next index.
     output: Vec<Value>,
     sequence_number: usize,
-}
-
-pub(super) struct NamespacedTool {
-    pub namespace: String,
-    pub name: String,
 }
 
 impl ResponsesFormat {
@@ -68,7 +62,7 @@ impl ResponsesFormat {
             }
         }
         Self {
-            namespaced: HashMap::new(),
+            tools: Toolbox::default(),
             trace_id: String::new(),
             response,
             output: Vec::new(),
@@ -121,7 +115,7 @@ impl ResponsesFormat {
         let mut item = match kind {
             BlockKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
             BlockKind::Text => json!({"type": "message", "role": "assistant", "content": content}),
-            BlockKind::ToolCall { id, name } => self.function_call(id, name, text.unwrap_or("")),
+            BlockKind::ToolCall { id, name } => self.tools.call_item(name, id, text.unwrap_or("")),
         };
         let status = if text.is_some() {
             "completed"
@@ -131,16 +125,6 @@ impl ResponsesFormat {
         item["id"] = self.item_id(kind).into();
         item["status"] = status.into();
         item
-    }
-
-    fn function_call(&self, id: &str, name: &str, arguments: &str) -> Value {
-        let mut call =
-            json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments});
-        if let Some(tool) = self.namespaced.get(name) {
-            call["namespace"] = json!(tool.namespace);
-            call["name"] = json!(tool.name);
-        }
-        call
     }
 }
 
@@ -183,22 +167,39 @@ impl BlockFormat for ResponsesFormat {
         let (event, fields) = match kind {
             BlockKind::Reasoning => ("reasoning_text.delta", json!({"delta": text})),
             BlockKind::Text => ("output_text.delta", json!({"delta": text, "logprobs": []})),
-            BlockKind::ToolCall { .. } => ("function_call_arguments.delta", json!({"delta": text})),
+            BlockKind::ToolCall { name, .. } => match self.tools.kind_of(name) {
+                Kind::Function => ("function_call_arguments.delta", json!({"delta": text})),
+                Kind::Custom => {
+                    let input = custom_tool::input(text);
+                    ("custom_tool_call_input.delta", json!({"delta": input}))
+                }
+                // The item that is done holds all of such a call.
+                Kind::Shell | Kind::LocalShell | Kind::ApplyPatch => return,
+            },
         };
         self.push_within(out, event, kind, fields);
     }
 
     fn close_block(&mut self, Block { kind, text }: Block, out: &mut Vec<u8>) {
         let item = self.item(&kind, Some(&text));
-        let (event, fields) = match kind {
-            BlockKind::Reasoning => ("reasoning_text.done", json!({"text": text})),
-            BlockKind::Text => ("output_text.done", json!({"text": text, "logprobs": []})),
-            BlockKind::ToolCall { .. } => (
-                "function_call_arguments.done",
-                json!({"arguments": text, "name": item["name"]}),
-            ),
+        let done = match &kind {
+            BlockKind::Reasoning => Some(("reasoning_text.done", json!({"text": text}))),
+            BlockKind::Text => Some(("output_text.done", json!({"text": text, "logprobs": []}))),
+            BlockKind::ToolCall { name, .. } => match self.tools.kind_of(name) {
+                Kind::Function => {
+                    let fields = json!({"arguments": text, "name": item["name"]});
+                    Some(("function_call_arguments.done", fields))
+                }
+                Kind::Custom => Some((
+                    "custom_tool_call_input.done",
+                    json!({"input": item["input"]}),
+                )),
+                Kind::Shell | Kind::LocalShell | Kind::ApplyPatch => None,
+            },
         };
-        self.push_within(out, event, &kind, fields);
+        if let Some((event, fields)) = done {
+            self.push_within(out, event, &kind, fields);
+        }
         if let Some(part) = part(&kind, &text) {
             self.push_within(out, "content_part.done", &kind, json!({"part": part}));
         }
