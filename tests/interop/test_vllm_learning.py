@@ -2,7 +2,9 @@
 
 import pytest
 from harness import SMOLLM2, Run
+from openai import OpenAI
 from reference import largest_gap_under_named_versions
+from services import serve
 from vllm_process import PROGRAM
 
 STARTS_VLLM = ["--inference=vllm", f"inference.program={PROGRAM}"]
@@ -43,3 +45,23 @@ def test_all_weights_are_reloaded_after_each_step(run):
     assert run.series("optimizer/steps") == [1, 1, 1]
     assert max(gaps) < 1e-3
     assert largest_gap_under_named_versions(run, temperature=0.8) < 1e-3
+
+
+def test_replies_under_a_grammar_are_masked_as_the_trainer_replays_them(run):
+    free_text = {"type": "object", "properties": {"why": {"type": "string"}, "n": {"type": "number"}}}
+    tools = [{"type": "function", "function": {"name": name, "parameters": free_text}} for name in ["say", "ask"]]
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {**free_text, "required": ["why", "n"]}}}
+
+    def agent(task, config):
+        client = OpenAI(base_url=config["base_url"], api_key=config["api_key"], max_retries=0)
+        messages = [{"role": "user", "content": task["instruction"]}]
+        client.chat.completions.create(model="m", messages=messages, tools=tools, tool_choice="required")
+        reply = client.chat.completions.create(model="m", messages=messages, response_format=wanted)
+        return {"answer": reply.choices[0].message.content}
+
+    with serve(agent) as url:
+        flags = {"model": SMOLLM2, "agent": url, "lr": 1e-4, "temperature": 0.8, "max_tokens": 48, "max_steps": 3}
+        run.train(*STARTS_VLLM, timeout=HOUR, **flags)
+    print(f"\nunder a grammar: largest gaps {run.series('logprob_gap/max_abs')}, {run.series('tokens/trained')} tokens")
+    assert run.series("tokens/trained") == run.series("tokens/constrained") == run.series("tokens/sampled")
+    assert max(run.series("logprob_gap/max_abs")) < 1e-3 and run.series("optimizer/steps") == [1, 1, 1]

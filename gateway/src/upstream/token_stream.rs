@@ -63,6 +63,14 @@ struct CompletionsBody<'a> {
     return_token_ids: bool,
     stream: bool,
     stream_options: StreamOptions,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    structured_outputs: Option<StructuredOutputs<'a>>,
+}
+
+/// Only vLLM is given this, and only with llguidance as its engine.
+#[derive(Serialize)]
+struct StructuredOutputs<'a> {
+    grammar: &'a str,
 }
 
 #[derive(Serialize)]
@@ -150,6 +158,10 @@ impl TokenStream {
             stream_options: StreamOptions {
                 include_usage: true,
             },
+            structured_outputs: request
+                .grammar
+                .as_deref()
+                .map(|grammar| StructuredOutputs { grammar }),
         };
         let body = serde_json::to_vec(&body).map_err(ApiError::internal)?;
         let url = worker.api_url() + CompletionRoute::Completions.path();

@@ -105,6 +105,7 @@ impl Connected {
             }
         };
 
+        let takes_grammars = trial.takes_grammars(&self.servers).await;
         let contexts = identities.iter().map(|identity| identity.context_length);
         let context_length = contexts.chain(setup.tokenizer.model_context()).min();
         let context_length = context_length.context("there is no inference server")?;
@@ -118,6 +119,7 @@ impl Connected {
             pool: Arc::clone(&pool),
             context_length,
             logprob_kind: common_logprob_kind(&identities),
+            takes_grammars,
         };
         let mut keepers = JoinSet::new();
         let stop_keepers = CancellationToken::new();
@@ -275,6 +277,29 @@ impl Trial<'_> {
             context_length: server.context_length().await?,
             logprob_kind,
         })
+    }
+
+    /// Only a vLLM that the run has started is known to have our grammar engine, and its replicas
+    /// are all alike.
+    async fn takes_grammars(&self, servers: &[InferenceServer]) -> bool {
+        let Some(server) = servers
+            .first()
+            .filter(|_| self.setup.config.inference.starts_vllm())
+        else {
+            return false;
+        };
+        let adapter = (self.kind() == WeightsKind::Adapter).then_some(self.files.name.as_str());
+        let checked = self
+            .probe
+            .check_grammars(server, adapter, self.backend)
+            .await;
+        if let Err(error) = &checked {
+            tracing::warn!(
+                "vLLM's replies under a grammar could not be trained exactly, so schemas and \
+                 forced calls go into the prompt: {error:#}"
+            );
+        }
+        checked.is_ok()
     }
 
     async fn load_adapter(&self, server: &InferenceServer) -> Result<()> {

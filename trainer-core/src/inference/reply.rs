@@ -20,6 +20,7 @@ pub(super) struct PoolSampler {
     pub pool: Arc<Pool>,
     pub context_length: usize,
     pub logprob_kind: LogprobKind,
+    pub takes_grammars: bool,
 }
 
 impl Sampler for PoolSampler {
@@ -52,6 +53,14 @@ impl Sampler for PoolSampler {
 
     fn logprob_kind(&self) -> LogprobKind {
         self.logprob_kind
+    }
+
+    fn takes_grammars(&self) -> bool {
+        self.takes_grammars
+    }
+
+    fn grammars_are_replayed(&self) -> bool {
+        self.takes_grammars
     }
 }
 
@@ -107,6 +116,9 @@ impl RunningReply<'_> {
                 "it has lost this run's weights"
             )));
         }
+        // No server can take a grammar up in the middle. So such a reply is held until it ends, and
+        // starts again if its server fails.
+        let mut held = Vec::new();
         while let Some(mut token) = tokens.next().await? {
             if is_adapter {
                 self.adapter
@@ -118,8 +130,15 @@ impl RunningReply<'_> {
                 return Err(SampleError::Fatal(error));
             }
             token.weight_version = lease.weights.version.get().copied();
+            if self.rest.grammar.is_some() {
+                held.push(token);
+                continue;
+            }
             self.rest.prompt.push(token.id);
             self.rest.max_tokens = self.rest.max_tokens.saturating_sub(1);
+            let _ = self.sender.send(Ok(token));
+        }
+        for token in held {
             let _ = self.sender.send(Ok(token));
         }
         Ok(())

@@ -58,6 +58,8 @@ impl VllmCommand {
         command.option("--generation-config", "vllm");
         // By default its logprobs are from before temperature.
         command.option("--logprobs-mode", "processed_logprobs");
+        // Training finds each token's mask again with llguidance, so that must make them here too.
+        command.option("--structured-outputs-config.backend", "guidance");
         // The model's context, or as much of it as the cache has room for.
         command.option("--max-model-len", "auto");
         command.accept_weights(config)?;
