@@ -12,6 +12,7 @@ mod graders;
 mod json;
 mod parsers;
 mod paths;
+mod replies;
 mod sse;
 mod tables;
 mod tensors;
@@ -35,6 +36,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         "graders" => graders::check(input),
         "json" => json::check(input),
         "paths" => paths::check(input),
+        "replies" => replies::check(input),
         "sse" => sse::check(input),
         "tables" => tables::check(input),
         "tensors" => tensors::check(input),

@@ -3,7 +3,7 @@
 pub(crate) use rllm_trainer_core::config;
 
 pub(crate) use self::flows::evaluators;
-pub(crate) use self::gateway::{error, ids, limits, routes, store, wire};
+pub(crate) use self::gateway::{error, ids, limits, markup, routes, store, wire};
 pub(crate) use self::remote::wire as tinker;
 
 #[path = "../../gateway/src"]
@@ -11,6 +11,23 @@ mod gateway {
     pub mod error;
     pub mod ids;
     pub mod limits;
+
+    pub mod markup {
+        mod answer;
+        mod calls;
+        pub mod examples;
+        pub mod format;
+        mod held;
+        mod known;
+        mod literal;
+        mod parser;
+        mod pattern;
+        mod response_template;
+        mod schema;
+        pub mod sections;
+        mod stop;
+        mod tags;
+    }
 
     pub mod wire {
         pub mod json;
