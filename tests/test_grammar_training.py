@@ -58,10 +58,7 @@ def test_masked_logprobs_and_their_gradient_are_pytorchs(run):
     tokenizer = AutoTokenizer.from_pretrained(run.flags["model"])
     model = reference.load(run.flags["model"], run.checkpoint(1))
     calls = [
-        (trace, advantage)
-        for group in reference.grpo_groups(run, 2)
-        for traces, advantage in group
-        for trace in traces
+        (trace, advantage) for group in reference.grpo_groups(run, 2) for traces, advantage in group for trace in traces
     ]
     tokens = sum(len(trace["logprobs"]) for trace, _ in calls)
     gap = 0

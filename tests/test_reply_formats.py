@@ -26,7 +26,7 @@ ARGUMENTS["zip"] = "75001"
 OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather? é🙂"}]
 MORE = {"role": "user", "content": "And then?"}
 RESULT = {"role": "tool", "tool_call_id": "call00000", "content": 'mild "é"'}
-# These show tools and leave calls out, so they write no call to read back. docs/models.md lists them.
+# These show tools and leave calls out, so they write no call to read back. docs/replies.md lists them.
 WITHOUT_CALLS = ["lfm2", "lfm2_v3"]
 # Phi-4 has the word too, for tools that stand in a message.
 NAMES = [path.stem for path in sorted(TEMPLATES.glob("*.jinja")) if re.search(r"\btools\b", path.read_text())]

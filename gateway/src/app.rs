@@ -100,7 +100,7 @@ async fn load_tokenizer(name: &str) -> anyhow::Result<Arc<ChatTokenizer>> {
     if tokenizer.has_generic_tool_format() {
         tracing::info!(
             "the chat template of `{name}` has no form for tool calls, so tools will be shown in \
-             the generic format of docs/agents.md"
+             the generic format of docs/replies.md"
         );
     }
     Ok(Arc::new(tokenizer))

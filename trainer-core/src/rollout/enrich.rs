@@ -39,7 +39,7 @@ impl DeliveredCall {
             NOTICE.call_once(|| {
                 tracing::warn!(
                     "the model's chat template has no form for tool calls, so the agent's tools \
-                     are shown in the generic format of docs/agents.md"
+                     are shown in the generic format of docs/replies.md"
                 );
             });
         }

@@ -1,6 +1,6 @@
 //! Writes tools, calls and results as plain text, for a template that cannot show them.
 //!
-//! `docs/agents.md` shows the result.
+//! `docs/replies.md` shows the result.
 
 use serde_json::{Value, json};
 
