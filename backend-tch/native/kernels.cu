@@ -84,7 +84,8 @@ KERNEL(rotate_and_cache) {
         return;
     }
     const Real* norm = TENSOR(Real, is_query ? 6 : 7);
-    float scale = norm ? inverse_rms(from, dim, a.scalar) : 1;
+    float attention_factor = TENSOR(float, 5)[dim / 2];
+    float scale = attention_factor * (norm ? inverse_rms(from, dim, a.scalar) : 1);
     EACH(i, dim / 2) {
         i64 j = i + dim / 2;
         float first = load(from[i]) * scale * (norm ? load(norm[i]) : 1);

@@ -36,8 +36,8 @@ pub(crate) struct AttentionInputs<'a> {
     pub shape: HeadShape,
     /// `[sequences, (heads + 2 * kv_heads) * head_dim]`
     pub qkv: &'a Tensor,
-    /// `[head_dim / 2]`, f32
-    pub frequencies: &'a Tensor,
+    /// The frequencies and then the attention factor, `[head_dim / 2 + 1]`, in f32.
+    pub rope: &'a Tensor,
     pub head_norms: Option<&'a HeadNormWeights>,
     pub norm_epsilon: f64,
     /// `[slots, kv_heads, head_dim]`
@@ -173,7 +173,7 @@ impl Kernels {
             Some(inputs.slots),
             Some(inputs.cached_keys),
             Some(inputs.cached_values),
-            Some(inputs.frequencies),
+            Some(inputs.rope),
             inputs.head_norms.map(|norms| &norms.query),
             inputs.head_norms.map(|norms| &norms.key),
         ];

@@ -1,96 +1,79 @@
 //! Rotary position embeddings.
 
-use std::f64::consts::TAU;
+mod scaling;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, ensure};
 use serde_json::Value;
 use tch::{Kind, Tensor};
 
+use self::scaling::Scaling;
 use crate::cpu;
 use crate::placement::Placement;
 
-/// The angle by which each pair of a head's dimensions turns from one position to the next.
-///
-/// `config` is the model's `config.json`, from before or after `transformers` 5 moved these keys.
-pub(crate) fn frequencies(config: &Value, head_dim: i64) -> Result<Vec<f32>> {
-    let rope = if config["rope_scaling"].is_object() {
+/// How a model turns its queries and keys by their position.
+#[derive(Clone)]
+pub(crate) struct Rope {
+    /// The angle by which each pair of dimensions turns from one position to the next.
+    pub frequencies: Vec<f32>,
+    /// YaRN multiplies the turned dimensions by this. It is 1 otherwise.
+    pub attention_factor: f64,
+    /// The most tokens that a sequence may have.
+    pub context: usize,
+}
+
+impl Rope {
+    /// Reads a model's `config.json`, from before or after `transformers` 5 moved these keys.
+    /// `width` dimensions of each head turn, and `context` is its `max_position_embeddings`.
+    pub fn parse(config: &Value, width: i64, context: usize) -> Result<Self> {
+        ensure!(
+            width > 0 && width % 2 == 0,
+            "its rotary embedding covers {width} dimensions of a head, which do not form pairs"
+        );
+        let theta = setting(config, "rope_theta").unwrap_or(10_000.0);
+        let scaling = Scaling::parse(section(config), theta, width, context)?;
+        // In `transformers`, this key overrides the one in the RoPE section.
+        let original = "original_max_position_embeddings";
+        if matches!(scaling, Scaling::Yarn(_)) && !config[original].is_null() {
+            ensure!(
+                config[original] == section(config)[original],
+                "its `{original}` differs from the one in its RoPE scaling"
+            );
+        }
+
+        let mut frequencies = Vec::new();
+        for pair in 0..width / 2 {
+            let unscaled = theta.powf(-2.0 * pair as f64 / width as f64);
+            frequencies.push(scaling.apply(pair, unscaled) as f32);
+        }
+        let attention_factor = scaling.attention_factor();
+        ensure!(
+            attention_factor.is_finite() && frequencies.iter().all(|angle| angle.is_finite()),
+            "its RoPE settings give rotations that are not finite"
+        );
+        Ok(Self {
+            frequencies,
+            attention_factor,
+            context: context.max(scaling.extended_context()),
+        })
+    }
+
+    /// Returns the part of each head that turns, if `config.json` states it.
+    pub fn rotary_fraction(config: &Value) -> Option<f64> {
+        setting(config, "partial_rotary_factor")
+    }
+}
+
+fn section(config: &Value) -> &Value {
+    if config["rope_scaling"].is_object() {
         &config["rope_scaling"]
     } else {
         &config["rope_parameters"]
-    };
-    let sections = [rope, &config["rope_parameters"], config];
-    let anywhere = |key: &str| sections.iter().find_map(|section| section[key].as_f64());
-    if anywhere("partial_rotary_factor").is_some_and(|factor| factor != 1.0) {
-        bail!("its partial rotary embedding is not supported");
     }
-    let theta = anywhere("rope_theta").unwrap_or(10_000.0);
-    let scaling = Scaling::parse(rope)?;
-
-    let mut frequencies = Vec::new();
-    for pair in 0..head_dim / 2 {
-        let unscaled = theta.powf(-2.0 * pair as f64 / head_dim as f64);
-        frequencies.push(scaling.apply(unscaled) as f32);
-    }
-    Ok(frequencies)
 }
 
-/// How a model slows its rotations to reach a longer context than it was first trained on.
-enum Scaling {
-    None,
-    Linear {
-        factor: f64,
-    },
-    Llama3 {
-        factor: f64,
-        original_context: f64,
-        low: f64,
-        high: f64,
-    },
-}
-
-impl Scaling {
-    fn parse(rope: &Value) -> Result<Self> {
-        let number = |key: &str| {
-            rope[key]
-                .as_f64()
-                .with_context(|| format!("its RoPE scaling has no `{key}`"))
-        };
-        let name = rope["rope_type"].as_str().or(rope["type"].as_str());
-        match name.unwrap_or("default") {
-            "default" => Ok(Self::None),
-            "linear" => Ok(Self::Linear {
-                factor: number("factor")?,
-            }),
-            "llama3" => Ok(Self::Llama3 {
-                factor: number("factor")?,
-                original_context: number("original_max_position_embeddings")?,
-                low: number("low_freq_factor")?,
-                high: number("high_freq_factor")?,
-            }),
-            other => {
-                bail!("its RoPE scaling `{other}` is not supported; `llama3` and `linear` are")
-            }
-        }
-    }
-
-    fn apply(&self, frequency: f64) -> f64 {
-        match *self {
-            Self::None => frequency,
-            Self::Linear { factor } => frequency / factor,
-            Self::Llama3 {
-                factor,
-                original_context,
-                low,
-                high,
-            } => {
-                // Waves that turn many times within the original context stay, slow ones are
-                // stretched, and the rest blend the two.
-                let turns = original_context * frequency / TAU;
-                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            }
-        }
-    }
+fn setting(config: &Value, key: &str) -> Option<f64> {
+    let places = [section(config), &config["rope_parameters"], config];
+    places.iter().find_map(|place| place[key].as_f64())
 }
 
 /// The rotation of each token of a forward pass.
@@ -104,18 +87,22 @@ pub(crate) enum Rotation {
 
 impl Rotation {
     pub fn new(
-        frequencies: &[f32],
+        rope: &Rope,
         positions: impl IntoIterator<Item = usize>,
         placement: Placement,
     ) -> Result<Self> {
-        let frequencies = placement.upload(frequencies)?;
+        let frequencies = placement.upload(&rope.frequencies)?;
         // `[tokens, head_dim / 2]`
         let angles = placement
             .indices(positions)?
             .f_to_kind(Kind::Float)?
             .f_outer(&frequencies)?;
-        let cos = angles.f_cos()?;
-        let sin = angles.f_sin()?;
+        let mut cos = angles.f_cos()?;
+        let mut sin = angles.f_sin()?;
+        if rope.attention_factor != 1.0 {
+            cos = cos.f_mul_scalar(rope.attention_factor)?;
+            sin = sin.f_mul_scalar(rope.attention_factor)?;
+        }
         if placement.has_cpu_attention {
             return Ok(Self::OnCpuKernels { cos, sin });
         }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::Architecture;
 use crate::kernels::HeadShape;
+use crate::layers::rotary::Rope;
 use crate::tensors::Shapes;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens";
@@ -28,8 +29,7 @@ pub(crate) struct ModelConfig {
     pub norm_epsilon: f64,
     /// Whether the head uses the embedding's weights.
     pub tied: bool,
-    /// The rotary embedding's frequencies, one for each pair of a head's dimensions.
-    pub frequencies: Vec<f32>,
+    pub rope: Rope,
     pub(super) architecture: Arc<dyn Architecture>,
 }
 

@@ -72,7 +72,7 @@ impl Decoder {
         attention: AttentionPlan,
     ) -> Result<Pass> {
         Ok(Pass {
-            rotation: Rotation::new(&self.config.frequencies, positions, self.placement)?,
+            rotation: Rotation::new(&self.config.rope, positions, self.placement)?,
             attention,
         })
     }

@@ -15,8 +15,8 @@ use crate::tensors::Tensors;
 pub(crate) struct FusedDecoder {
     pub config: ModelConfig,
     kernels: Kernels,
-    /// `[head_dim / 2]`
-    frequencies: Tensor,
+    /// The frequencies and then the attention factor, `[head_dim / 2 + 1]`.
+    rope: Tensor,
     /// `[vocabulary, hidden]`
     embedding: Tensor,
     layers: Vec<FusedLayer>,
@@ -200,7 +200,9 @@ impl FusedDecoder {
             is_over_base,
             weights: Vec::new(),
         };
-        let frequencies = decoder.placement.upload(&decoder.config.frequencies)?;
+        let mut rope = decoder.config.rope.frequencies.clone();
+        rope.push(decoder.config.rope.attention_factor as f32);
+        let rope = decoder.placement.upload(&rope)?;
         let embedding = match decoder.embedding.merged()? {
             Some(merged) => fuser.copy(merged)?,
             None => fuser.join(&[&decoder.embedding.weight])?,
@@ -212,7 +214,7 @@ impl FusedDecoder {
         Ok(Self {
             config: decoder.config.clone(),
             kernels,
-            frequencies,
+            rope,
             embedding,
             layers,
             weights: fuser.weights,
@@ -258,7 +260,7 @@ impl FusedDecoder {
             let queries = self.kernels.rotate_and_cache(AttentionInputs {
                 shape: self.config.head_shape(),
                 qkv: &qkv,
-                frequencies: &self.frequencies,
+                rope: &self.rope,
                 head_norms: layer.head_norms.as_ref(),
                 norm_epsilon: epsilon,
                 cached_keys: &cached.keys,

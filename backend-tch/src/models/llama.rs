@@ -10,7 +10,8 @@ use tch::{Kind, Tensor};
 use super::config::read_size;
 use super::fused::{FusedLayer, Fuser};
 use super::{Architecture, DecoderLayer, LinearShape, ModelConfig, Pass, WeightLookup};
-use crate::layers::{CacheWrite, HeadNorms, KeysValues, Mlp, RmsNorm, SelfAttention, rotary};
+use crate::layers::rotary::Rope;
+use crate::layers::{CacheWrite, HeadNorms, KeysValues, Mlp, RmsNorm, SelfAttention};
 use crate::tensors::Shapes;
 
 const ATTENTION_NORM: &str = "input_layernorm";
@@ -55,6 +56,12 @@ pub(super) fn parse(model_type: &str, json: &Value) -> Result<ModelConfig> {
     let layers = read_size(json, "num_hidden_layers", None)? as usize;
     ensure!(layers <= 4096, "it has {layers} layers");
     let default_context = if model_type == "llama" { 2048 } else { 32768 };
+    let stated_context = read_size(json, "max_position_embeddings", Some(default_context))?;
+    ensure!(
+        Rope::rotary_fraction(json).is_none_or(|fraction| fraction == 1.0),
+        "its partial rotary embedding is not supported"
+    );
+    let rope = Rope::parse(json, head_dim, stated_context as usize)?;
 
     let has_attention_bias = json["attention_bias"] == true;
     let architecture = Llama {
@@ -71,10 +78,10 @@ pub(super) fn parse(model_type: &str, json: &Value) -> Result<ModelConfig> {
         heads,
         kv_heads,
         head_dim,
-        context: read_size(json, "max_position_embeddings", Some(default_context))? as usize,
+        context: rope.context,
         norm_epsilon: json["rms_norm_eps"].as_f64().unwrap_or(1e-6),
         tied: json["tie_word_embeddings"] == true,
-        frequencies: rotary::frequencies(json, head_dim)?,
+        rope,
         architecture: Arc::new(architecture),
     })
 }
