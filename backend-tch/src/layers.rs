@@ -8,6 +8,7 @@ mod attention;
 mod embedding;
 mod linear;
 mod mlp;
+mod moe;
 mod norm;
 pub(crate) mod rotary;
 mod softmax;
@@ -18,5 +19,6 @@ pub(crate) use self::attention::{
 pub(crate) use self::embedding::Embedding;
 pub(crate) use self::linear::{Linear, LowRank};
 pub(crate) use self::mlp::Mlp;
+pub(crate) use self::moe::{Experts, Moe, SharedExpert, StackedExperts, StackedLinear};
 pub(crate) use self::norm::RmsNorm;
 pub(crate) use self::softmax::{log_softmax, softmax};

@@ -1,7 +1,7 @@
 //! Shares memory between the KV cache and training. It is arithmetic on a model's shape, and
 //! touches no tensor.
 
-use crate::models::ModelConfig;
+use crate::models::{FeedForwardShape, LayerShape, ModelConfig};
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// The size of the KV cache where none is set and free memory is not known.
@@ -88,18 +88,35 @@ impl Footprint<'_> {
 
     /// Gives a generous bound on the memory that the layers hold in a forward and backward pass.
     fn layer_bytes(self, pass: PassSize, activations: Activations) -> usize {
-        let hidden = self.model.hidden as usize;
-        let intermediate = self.model.intermediate as usize;
-        let head_dim = self.model.head_dim as usize;
-        let query_width = self.model.heads as usize * head_dim;
+        let input_bytes = pass.tokens * self.model.hidden as usize * self.element_bytes;
+        let mut kept = 0;
+        let mut largest = 0;
+        for layer in &self.model.layer_shapes {
+            let bytes = self.bytes_in_layer(layer, pass);
+            largest = largest.max(bytes);
+            kept += match activations {
+                Activations::Kept => bytes,
+                Activations::Recomputed => input_bytes,
+            };
+        }
+        kept + 2 * largest
+    }
 
-        let per_token = 8 * hidden + 4 * query_width + 4 * intermediate;
-        let in_a_layer = pass.tokens * per_token + pass.keys * 2 * self.copied_heads * head_dim;
-        let kept_per_layer = match activations {
-            Activations::Kept => in_a_layer,
-            Activations::Recomputed => pass.tokens * hidden,
+    fn bytes_in_layer(self, layer: &LayerShape, pass: PassSize) -> usize {
+        let hidden = self.model.hidden;
+        let feed_forward = match layer.feed_forward {
+            FeedForwardShape::Dense { intermediate, .. } => 4 * intermediate,
+            FeedForwardShape::Sparse(moe) => {
+                let shared = moe
+                    .shared_intermediate
+                    .map_or(0, |width| 4 * width + hidden);
+                moe.active * (4 * moe.intermediate + 3 * hidden) + 3 * moe.experts + shared
+            }
         };
-        (self.model.layers * kept_per_layer + 2 * in_a_layer) * self.element_bytes
+        let per_token = (8 * hidden + feed_forward) as usize;
+        let queries = pass.tokens * 4 * self.model.heads as usize;
+        let mixer = (queries + pass.keys * 2 * self.copied_heads) * self.model.head_dim as usize;
+        (pass.tokens * per_token + mixer) * self.element_bytes
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rllm_common::hub::ModelFiles;
-use rllm_trainer_core::config::FastPath;
+use rllm_trainer_core::config::{BackendKind, FastPath};
 use rllm_trainer_core::internal::{AdapterHost, AdapterSettings, Gpus, Lora, RemoteCheckpoint};
 use rllm_trainer_core::{Backend, BackendProvider, TrainConfig, async_trait};
 use tch::Device;
@@ -84,6 +84,18 @@ impl LocalProvider {
     }
 }
 
+/// The export of a remote checkpoint merges its adapter if it can. For Qwen3-MoE, that
+/// could mean downloading a model hundreds of times as large, so it waits for a second export.
+async fn check_merges_unasked(name: &str) -> Result<()> {
+    let model = model_config(&ModelFiles::new(name)?).await?;
+    ensure!(
+        !model.has_experts(),
+        "model `{name}` may not fit in memory; to merge the adapter all the same, run \
+         `rllm-train export` on it"
+    );
+    Ok(())
+}
+
 #[async_trait]
 impl BackendProvider for LocalProvider {
     async fn check(&self, config: &TrainConfig) -> Result<()> {
@@ -152,6 +164,9 @@ impl BackendProvider for LocalProvider {
         adapter: Option<&Path>,
         folder: &Path,
     ) -> Result<()> {
+        if config.backend != BackendKind::Local {
+            check_merges_unasked(&config.model.name).await?;
+        }
         let peft_adapter = adapter.filter(|path| AdapterSettings::is_in(path));
         let source = fetch(&config.model.name, peft_adapter).await?;
         let saved_model = match peft_adapter {

@@ -32,7 +32,7 @@ use crate::error::explain;
 use crate::grammar::{Constraint, Grammars};
 use crate::kernels::Kernels;
 use crate::layers::{KeysValues, LONGEST_RUN, Runs};
-use crate::models::Decoder;
+use crate::models::{Decoder, FusedDecoder};
 use crate::weights::{BaseModel, Parameters};
 
 /// The most decode steps in a burst. More would waste work on sequences that end early, and keep
@@ -208,6 +208,7 @@ impl SamplingEngine {
     fn prepare_decoder(&mut self, base: &mut BaseModel, weights: &Parameters) -> Result<Decoder> {
         let decoder = base.decoder(weights)?;
         if decoder.placement.can_flash
+            && FusedDecoder::takes(&decoder.config)
             && let Some(kernels) = Kernels::of(decoder.placement)
         {
             let is_over_base = !weights.is_whole_model();

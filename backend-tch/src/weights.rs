@@ -2,6 +2,7 @@
 
 mod layout;
 mod lora;
+mod model_file;
 mod saved_adapter;
 mod source;
 
@@ -121,13 +122,25 @@ impl BaseModel {
         };
         let uniform = Layout::uniform(lora, &self.source.config);
         let adapter = match (given, saved) {
-            (None, None) => lora::initial(uniform, seed, self.placement.in_f32())?,
+            (None, None) => self.new_adapter(uniform, seed)?,
             (None, Some(saved)) => self.saved_adapter(uniform, saved)?,
             (Some(_), None) => self.given_adapter()?,
             (Some(given), Some(saved)) => self.saved_adapter(given.layout.clone(), saved)?,
         };
         self.load()?;
         Ok(adapter)
+    }
+
+    fn new_adapter(&self, layout: Layout, seed: u64) -> Result<Parameters> {
+        ensure!(
+            !layout.modules.is_empty(),
+            "the adapter would change nothing, since this model's MLPs are all routed experts, \
+             which a new adapter leaves as they are"
+        );
+        if self.source.config.has_experts() {
+            tracing::info!("a new adapter leaves the routers and the routed experts as they are");
+        }
+        lora::initial(layout, seed, self.placement.in_f32())
     }
 
     fn whole_model(&mut self, saved: Option<&Path>) -> Result<Parameters> {
@@ -160,8 +173,8 @@ impl BaseModel {
         };
         // The rest of the file is a copy of what the given adapter has replaced already.
         let is_copy = |name: &str| self.source.adapter.is_some() && !name.contains(".lora_");
-        let file = folder.join(ADAPTER_WEIGHTS);
-        let tensors = tensors::load(&[file], &shapes, is_copy, self.placement.in_f32())?;
+        let stored = tensors::index(&[folder.join(ADAPTER_WEIGHTS)])?;
+        let tensors = tensors::read(&stored, &shapes, is_copy, self.placement.in_f32())?;
         match &self.frozen {
             Some(_) => lora::unstack(&tensors, layout),
             None => Ok(Parameters { layout, tensors }),

@@ -11,6 +11,7 @@ use tch::{Kind, Tensor};
 
 pub(crate) use self::plan::AttentionPlan;
 pub(crate) use self::runs::{LONGEST_RUN, Runs, SlotRuns};
+use super::rotary::Rotation;
 use super::{Linear, RmsNorm};
 
 pub(crate) struct SelfAttention {
@@ -29,13 +30,13 @@ pub(crate) struct HeadNorms {
 }
 
 /// A pass's queries and keys before they are rotated, and its values.
-pub(crate) struct Projected {
+struct Projected {
     /// `[tokens, heads, head_dim]`
-    pub queries: Tensor,
+    queries: Tensor,
     /// `[tokens, kv_heads, head_dim]`
-    pub keys: Tensor,
+    keys: Tensor,
     /// `[tokens, kv_heads, head_dim]`
-    pub values: Tensor,
+    values: Tensor,
 }
 
 /// Both tensors are `[tokens, kv_heads, head_dim]`. In the KV cache, the first axis is the slot.
@@ -52,8 +53,30 @@ pub(crate) struct CacheWrite<'a> {
 }
 
 impl SelfAttention {
+    /// Maps `[tokens, hidden]` to the same shape. Sampling gives a cache, and training does not.
+    pub fn forward(
+        &self,
+        input: &Tensor,
+        rotation: &Rotation,
+        plan: &AttentionPlan,
+        cache: Option<CacheWrite>,
+    ) -> Result<Tensor> {
+        let projected = self.project(input)?;
+        let new = KeysValues {
+            keys: rotation.apply(&projected.keys)?,
+            values: projected.values,
+        };
+        let context = match cache {
+            Some(cache) => cache.store(new)?,
+            None => new,
+        };
+        // `[tokens, heads * head_dim]`
+        let attended = plan.attend(&rotation.apply(&projected.queries)?, &context)?;
+        self.output.forward(&attended)
+    }
+
     /// Projects `[tokens, hidden]`.
-    pub fn project(&self, input: &Tensor) -> Result<Projected> {
+    fn project(&self, input: &Tensor) -> Result<Projected> {
         let [queries, keys, values] =
             Linear::forward_all([&self.query, &self.key, &self.value], input)?;
         let by_head = [input.size()[0], -1, self.head_dim];
@@ -89,7 +112,7 @@ impl KeysValues {
 
 impl CacheWrite<'_> {
     /// Writes a pass's keys and values to their slots, and returns a view of the whole cache.
-    pub fn store(self, new: KeysValues) -> Result<KeysValues> {
+    fn store(self, new: KeysValues) -> Result<KeysValues> {
         Ok(KeysValues {
             keys: self.cache.keys.f_index_copy_(0, self.slots, &new.keys)?,
             values: self

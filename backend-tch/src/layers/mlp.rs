@@ -13,8 +13,13 @@ pub(crate) struct Mlp {
 }
 
 impl Mlp {
+    /// Maps `[tokens, hidden]` to the same shape.
+    pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        self.down.forward(&self.swiglu(input)?)
+    }
+
     /// Maps `[tokens, hidden]` to `[tokens, intermediate]`, which is the input of `down`.
-    pub fn swiglu(&self, input: &Tensor) -> Result<Tensor> {
+    fn swiglu(&self, input: &Tensor) -> Result<Tensor> {
         let [gate, up] = Linear::forward_all([&self.gate, &self.up], input)?;
         if cpu::takes(&gate) {
             return cpu::rows::swiglu(&gate, &up);

@@ -1,26 +1,20 @@
 //! The settings that every model family has, and the tensors that they imply.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::Architecture;
+use super::names::{EMBEDDING, FINAL_NORM, HEAD, weight_of};
+use super::{FeedForwardShape, LayerShape};
 use crate::kernels::HeadShape;
 use crate::layers::rotary::Rope;
 use crate::tensors::Shapes;
-
-pub(crate) const EMBEDDING: &str = "model.embed_tokens";
-pub(super) const FINAL_NORM: &str = "model.norm";
-/// The name of the unembedding, also where it has no weights of its own.
-pub(crate) const HEAD: &str = "lm_head";
 
 #[derive(Clone)]
 pub(crate) struct ModelConfig {
     pub vocabulary: i64,
     pub hidden: i64,
-    pub intermediate: i64,
     pub layers: usize,
+    pub layer_shapes: Vec<LayerShape>,
     pub heads: i64,
     pub kv_heads: i64,
     pub head_dim: i64,
@@ -30,7 +24,15 @@ pub(crate) struct ModelConfig {
     /// Whether the head uses the embedding's weights.
     pub tied: bool,
     pub rope: Rope,
-    pub(super) architecture: Arc<dyn Architecture>,
+}
+
+/// What a family assumes where `config.json` is silent.
+pub(super) struct Defaults {
+    /// Without this, the heads divide the hidden size among them.
+    pub head_dim: Option<i64>,
+    pub context: i64,
+    /// The part of each head that the rotary embedding turns.
+    pub rotary_fraction: f64,
 }
 
 pub(crate) struct LinearShape {
@@ -39,11 +41,45 @@ pub(crate) struct LinearShape {
     pub outputs: i64,
     pub inputs: i64,
     pub has_bias: bool,
+    pub role: LinearRole,
 }
 
-/// Returns the name of a module's weight.
-pub(crate) fn weight_of(module: &str) -> String {
-    format!("{module}.weight")
+/// A new adapter changes only projections. One that is given may change any linear.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LinearRole {
+    Projection,
+    /// It weighs the expert that every token goes through.
+    SharedGate,
+    Router,
+    /// It stands for one linear of each of this many experts.
+    Experts(i64),
+}
+
+impl LinearRole {
+    /// Whether PEFT lists it in `target_parameters`, where others are in `target_modules`.
+    pub fn is_parameter(self) -> bool {
+        matches!(self, Self::Router | Self::Experts(_))
+    }
+}
+
+impl LinearShape {
+    /// Describes an ordinary linear without a bias.
+    pub(super) fn projection(name: String, outputs: i64, inputs: i64) -> Self {
+        Self {
+            name,
+            outputs,
+            inputs,
+            has_bias: false,
+            role: LinearRole::Projection,
+        }
+    }
+
+    fn weight_shape(&self) -> Vec<i64> {
+        match self.role {
+            LinearRole::Experts(count) => vec![count, self.outputs, self.inputs],
+            _ => vec![self.outputs, self.inputs],
+        }
+    }
 }
 
 /// Reads a size from `config.json`. The default stands in only if the key is missing or null.
@@ -57,7 +93,70 @@ pub(super) fn read_size(json: &Value, key: &str, default: Option<i64>) -> Result
         .with_context(|| format!("config.json has no valid `{key}`"))
 }
 
+pub(super) fn read_layer_count(json: &Value) -> Result<usize> {
+    let layers = read_size(json, "num_hidden_layers", None)? as usize;
+    ensure!(layers <= 4096, "it has {layers} layers");
+    Ok(layers)
+}
+
+pub(super) fn check_supported(json: &Value) -> Result<()> {
+    let activation = json["hidden_act"].as_str().unwrap_or("silu");
+    ensure!(
+        activation == "silu",
+        "its activation `{activation}` is not supported"
+    );
+    ensure!(
+        json["quantization_config"].is_null(),
+        "it is quantized; use the unquantized model"
+    );
+    ensure!(
+        json["use_sliding_window"] != true,
+        "its sliding-window attention is not supported"
+    );
+    Ok(())
+}
+
 impl ModelConfig {
+    /// Reads the settings that all families spell alike.
+    pub(super) fn new(
+        json: &Value,
+        layer_shapes: Vec<LayerShape>,
+        defaults: Defaults,
+    ) -> Result<Self> {
+        check_supported(json)?;
+        let hidden = read_size(json, "hidden_size", None)?;
+        let heads = read_size(json, "num_attention_heads", None)?;
+        let kv_heads = read_size(json, "num_key_value_heads", Some(heads))?;
+        let head_dim = read_size(json, "head_dim", defaults.head_dim.or(Some(hidden / heads)))?;
+        ensure!(
+            heads % kv_heads == 0 && head_dim % 2 == 0,
+            "its attention heads do not divide evenly"
+        );
+
+        let fraction = Rope::rotary_fraction(json).unwrap_or(defaults.rotary_fraction);
+        ensure!(fraction <= 1.0, "its `partial_rotary_factor` is above 1");
+        let context = read_size(json, "max_position_embeddings", Some(defaults.context))?;
+        let rope = Rope::parse(json, (head_dim as f64 * fraction) as i64, context as usize)?;
+        Ok(Self {
+            vocabulary: read_size(json, "vocab_size", None)?,
+            hidden,
+            layers: layer_shapes.len(),
+            layer_shapes,
+            heads,
+            kv_heads,
+            head_dim,
+            context: rope.context,
+            norm_epsilon: json["rms_norm_eps"].as_f64().unwrap_or(1e-6),
+            tied: json["tie_word_embeddings"] == true,
+            rope,
+        })
+    }
+
+    pub fn has_experts(&self) -> bool {
+        let mut layers = self.layer_shapes.iter();
+        layers.any(|layer| matches!(layer.feed_forward, FeedForwardShape::Sparse(_)))
+    }
+
     pub fn head_shape(&self) -> HeadShape {
         HeadShape {
             heads: self.heads,
@@ -71,26 +170,21 @@ impl ModelConfig {
     }
 
     pub fn linears(&self, layer: usize) -> Vec<LinearShape> {
-        self.architecture.linears(self, layer)
+        self.layer_shapes[layer].linears(self, layer)
     }
 
     /// Lists what LoRA can adapt. The embedding counts as a linear whose input is one-hot.
     pub fn adaptable_modules(&self) -> Vec<LinearShape> {
-        let mut modules = vec![LinearShape {
-            name: EMBEDDING.into(),
-            outputs: self.hidden,
-            inputs: self.vocabulary,
-            has_bias: false,
-        }];
+        let embedding = LinearShape::projection(EMBEDDING.into(), self.hidden, self.vocabulary);
+        let mut modules = vec![embedding];
         for layer in 0..self.layers {
             modules.extend(self.linears(layer));
         }
-        modules.push(LinearShape {
-            name: HEAD.into(),
-            outputs: self.vocabulary,
-            inputs: self.hidden,
-            has_bias: false,
-        });
+        modules.push(LinearShape::projection(
+            HEAD.into(),
+            self.vocabulary,
+            self.hidden,
+        ));
         modules
     }
 
@@ -107,16 +201,13 @@ impl ModelConfig {
         }
         for layer in 0..self.layers {
             for linear in self.linears(layer) {
-                let name = linear.name;
-                shapes.insert(
-                    format!("{name}.weight"),
-                    vec![linear.outputs, linear.inputs],
-                );
+                let name = &linear.name;
+                shapes.insert(weight_of(name), linear.weight_shape());
                 if linear.has_bias {
                     shapes.insert(format!("{name}.bias"), vec![linear.outputs]);
                 }
             }
-            shapes.extend(self.architecture.other_tensors(self, layer));
+            shapes.extend(self.layer_shapes[layer].other_tensors(self, layer));
         }
         shapes
     }

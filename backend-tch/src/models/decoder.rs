@@ -3,8 +3,10 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::config::{EMBEDDING, FINAL_NORM, HEAD};
-use super::{DecoderLayer, LoraWeights, ModelConfig, WeightLookup};
+use super::layer::DecoderLayer;
+use super::lookup::WeightLookup;
+use super::names::{EMBEDDING, FINAL_NORM, HEAD};
+use super::{LoraWeights, ModelConfig, Pass};
 use crate::layers::rotary::Rotation;
 use crate::layers::{AttentionPlan, CacheWrite, Embedding, Linear, RmsNorm};
 use crate::placement::Placement;
@@ -14,15 +16,9 @@ pub(crate) struct Decoder {
     pub config: ModelConfig,
     pub placement: Placement,
     pub(super) embedding: Embedding,
-    pub(super) layers: Vec<Box<dyn DecoderLayer>>,
+    pub(super) layers: Vec<DecoderLayer>,
     pub(super) norm: RmsNorm,
     pub(super) head: Linear,
-}
-
-/// What all layers of one forward pass share.
-pub(crate) struct Pass {
-    pub(super) rotation: Rotation,
-    pub(super) attention: AttentionPlan,
 }
 
 impl Decoder {
@@ -34,13 +30,14 @@ impl Decoder {
         lora: Option<LoraWeights>,
     ) -> Result<Self> {
         let weights = WeightLookup {
+            config,
             weights,
             lora,
             kind: placement.kind,
         };
         let mut layers = Vec::new();
-        for index in 0..config.layers {
-            layers.push(config.architecture.layer(config, &weights, index)?);
+        for (index, shape) in config.layer_shapes.iter().enumerate() {
+            layers.push(shape.build(&weights, index)?);
         }
         let head_owner = if config.tied { EMBEDDING } else { HEAD };
         Ok(Self {
@@ -51,7 +48,7 @@ impl Decoder {
                 lora: weights.low_rank(EMBEDDING),
             },
             layers,
-            norm: weights.norm(FINAL_NORM, config.norm_epsilon)?,
+            norm: weights.norm(FINAL_NORM)?,
             head: weights.tied_linear(HEAD, head_owner)?,
         })
     }

@@ -4,10 +4,13 @@
 //! Its tensors stay where they are from one set of weights to the next, so that CUDA graphs of it
 //! stay valid.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tch::{Kind, Tensor};
 
-use super::{Decoder, ModelConfig};
+use super::feed_forward::FeedForward;
+use super::layer::{DecoderLayer, Mixer};
+use super::names::{in_layer, weight_of};
+use super::{Decoder, ModelConfig, attention, feed_forward};
 use crate::kernels::{AttentionInputs, HeadNormWeights, Kernels};
 use crate::layers::{HeadNorms, KeysValues, Linear, LowRank, RmsNorm, Runs};
 use crate::tensors::Tensors;
@@ -36,18 +39,18 @@ pub(crate) struct DecodeInputs {
     pub runs: Runs,
 }
 
-pub(super) struct FusedLayer {
-    pub attention_norm: Tensor,
-    pub qkv: FusedLinear,
-    pub head_norms: Option<HeadNormWeights>,
-    pub output: FusedLinear,
-    pub mlp_norm: Tensor,
-    pub gate_and_up: FusedLinear,
-    pub down: FusedLinear,
+struct FusedLayer {
+    attention_norm: Tensor,
+    qkv: FusedLinear,
+    head_norms: Option<HeadNormWeights>,
+    output: FusedLinear,
+    mlp_norm: Tensor,
+    gate_and_up: FusedLinear,
+    down: FusedLinear,
 }
 
 /// Linears that take the same input, as one whose outputs stand side by side.
-pub(super) struct FusedLinear {
+struct FusedLinear {
     /// `[outputs, inputs]`
     weight: Tensor,
     /// `[outputs]`
@@ -79,9 +82,15 @@ impl Weight {
 
 /// Moves the weights that are computed as one next to each other, so that fusing copies nothing.
 pub(crate) fn place_side_by_side(config: &ModelConfig, tensors: &mut Tensors) -> Result<()> {
+    if !FusedDecoder::takes(config) {
+        return Ok(());
+    }
     for layer in 0..config.layers {
-        for group in config.architecture.fused_linears(layer) {
-            let names: Vec<_> = group.iter().map(|name| format!("{name}.weight")).collect();
+        for group in [attention::FUSED, feed_forward::FUSED].concat() {
+            let names: Vec<_> = group
+                .iter()
+                .map(|module| weight_of(&in_layer(layer, module)))
+                .collect();
             let weights: Vec<_> = names
                 .iter()
                 .filter_map(|name| tensors.remove(name))
@@ -95,14 +104,31 @@ pub(crate) fn place_side_by_side(config: &ModelConfig, tensors: &mut Tensors) ->
 }
 
 /// Makes the weights of a [`FusedDecoder`], and keeps a list of them.
-pub(super) struct Fuser {
+struct Fuser {
     kind: Kind,
     is_over_base: bool,
     weights: Vec<Weight>,
 }
 
 impl Fuser {
-    pub fn linear(&mut self, linears: &[&Linear]) -> Result<FusedLinear> {
+    fn layer(&mut self, layer: &DecoderLayer) -> Result<FusedLayer> {
+        let (Mixer::Attention(attention), FeedForward::Dense(mlp)) =
+            (&layer.mixer, &layer.feed_forward)
+        else {
+            bail!("the `kernels` fast path does not support this model");
+        };
+        Ok(FusedLayer {
+            qkv: self.linear(&[&attention.query, &attention.key, &attention.value])?,
+            output: self.linear(&[&attention.output])?,
+            gate_and_up: self.linear(&[&mlp.gate, &mlp.up])?,
+            down: self.linear(&[&mlp.down])?,
+            head_norms: self.head_norms(attention.head_norms.as_ref())?,
+            attention_norm: self.norm(&layer.mixer_norm)?,
+            mlp_norm: self.norm(&layer.feed_forward_norm)?,
+        })
+    }
+
+    fn linear(&mut self, linears: &[&Linear]) -> Result<FusedLinear> {
         let lora = self.lora(linears)?;
         let biases: Option<Vec<_>> = linears.iter().map(|linear| linear.bias.as_ref()).collect();
         let bias = match biases {
@@ -117,11 +143,11 @@ impl Fuser {
         })
     }
 
-    pub fn norm(&mut self, norm: &RmsNorm) -> Result<Tensor> {
+    fn norm(&mut self, norm: &RmsNorm) -> Result<Tensor> {
         self.join(&[&norm.weight])
     }
 
-    pub fn head_norms(&mut self, norms: Option<&HeadNorms>) -> Result<Option<HeadNormWeights>> {
+    fn head_norms(&mut self, norms: Option<&HeadNorms>) -> Result<Option<HeadNormWeights>> {
         let Some(norms) = norms else { return Ok(None) };
         Ok(Some(HeadNormWeights {
             query: self.norm(&norms.query)?,
@@ -192,6 +218,11 @@ impl FusedLinear {
 }
 
 impl FusedDecoder {
+    /// Whether the kernels can compute this model. They know only Llama's kind of layer.
+    pub fn takes(config: &ModelConfig) -> bool {
+        !config.has_experts()
+    }
+
     /// With `is_over_base`, the decoder's weights are the base model's, after
     /// [`place_side_by_side`].
     pub fn new(decoder: &Decoder, kernels: Kernels, is_over_base: bool) -> Result<Self> {
@@ -209,7 +240,7 @@ impl FusedDecoder {
         };
         let mut layers = Vec::new();
         for layer in &decoder.layers {
-            layers.push(layer.fuse(&mut fuser)?);
+            layers.push(fuser.layer(layer)?);
         }
         Ok(Self {
             config: decoder.config.clone(),

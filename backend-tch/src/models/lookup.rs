@@ -5,12 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use tch::{Kind, Tensor};
 
-use super::EMBEDDING;
+use super::ModelConfig;
+use super::names::{LoraNames, weight_of};
 use crate::layers::{Linear, LowRank, RmsNorm};
 use crate::tensors::Tensors;
-
-/// PEFT puts this before the name of each of the model's tensors.
-pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 
 /// A LoRA adapter's tensors, under PEFT's names.
 #[derive(Clone, Copy)]
@@ -20,28 +18,8 @@ pub(crate) struct LoraWeights<'a> {
     pub scales: &'a BTreeMap<String, f64>,
 }
 
-/// PEFT's names for the two tensors that adapt one module.
-pub(crate) struct LoraNames {
-    pub down: String,
-    pub up: String,
-}
-
-impl LoraNames {
-    pub fn of(module: &str) -> Self {
-        if module == EMBEDDING {
-            return Self {
-                down: format!("{PEFT_PREFIX}{module}.lora_embedding_A"),
-                up: format!("{PEFT_PREFIX}{module}.lora_embedding_B"),
-            };
-        }
-        Self {
-            down: format!("{PEFT_PREFIX}{module}.lora_A.weight"),
-            up: format!("{PEFT_PREFIX}{module}.lora_B.weight"),
-        }
-    }
-}
-
 pub(super) struct WeightLookup<'a> {
+    pub config: &'a ModelConfig,
     pub weights: &'a Tensors,
     pub lora: Option<LoraWeights<'a>>,
     /// The precision of the activations.
@@ -49,13 +27,17 @@ pub(super) struct WeightLookup<'a> {
 }
 
 impl WeightLookup<'_> {
-    pub fn weight(&self, module: &str) -> Result<Tensor> {
-        let name = format!("{module}.weight");
-        let weight = self.weights.get(&name).map(Tensor::shallow_clone);
-        weight.with_context(|| format!("the model has no tensor {name}"))
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let tensor = self.weights.get(name).map(Tensor::shallow_clone);
+        tensor.with_context(|| format!("the model has no tensor {name}"))
     }
 
-    pub fn norm(&self, module: &str, epsilon: f64) -> Result<RmsNorm> {
+    pub fn weight(&self, module: &str) -> Result<Tensor> {
+        self.tensor(&weight_of(module))
+    }
+
+    pub fn norm(&self, module: &str) -> Result<RmsNorm> {
+        let epsilon = self.config.norm_epsilon;
         Ok(RmsNorm {
             weight: self.weight(module)?,
             epsilon,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rllm_trainer_core::internal::Lora;
 use serde_json::{Map, Value, json};
 
-use crate::models::{EMBEDDING, HEAD, LoraNames, ModelConfig};
+use crate::models::{EMBEDDING, HEAD, LinearRole, LoraNames, ModelConfig, weight_of};
 use crate::tensors::Shapes;
 
 /// The default adapts nothing.
@@ -20,16 +20,20 @@ pub(super) struct Layout {
 pub(super) struct Adapted {
     pub inputs: i64,
     pub outputs: i64,
+    pub role: LinearRole,
     pub rank: i64,
     pub alpha: f64,
 }
 
 impl Layout {
-    /// Makes the layout of a new adapter, which is the same in every layer.
+    /// Makes the layout of a new adapter, which is the same in every layer. It leaves routed
+    /// experts out: a pair for each would make it dozens of times as large, and servers differ in
+    /// how they want those stored.
     pub fn uniform(lora: Lora, config: &ModelConfig) -> Self {
         let mut modules = BTreeMap::new();
         for module in config.adaptable_modules() {
             let is_adapted = match module.name.as_str() {
+                _ if module.role != LinearRole::Projection => false,
                 EMBEDDING => false,
                 HEAD => lora.unembedding,
                 name if name.contains(".mlp.") => lora.mlp,
@@ -39,6 +43,7 @@ impl Layout {
                 let adapted = Adapted {
                     inputs: module.inputs,
                     outputs: module.outputs,
+                    role: module.role,
                     rank: lora.rank as i64,
                     alpha: lora.alpha,
                 };
@@ -81,18 +86,23 @@ impl Layout {
         let mut shapes = Shapes::new();
         for (name, module) in &self.modules {
             let names = LoraNames::of(name);
-            shapes.insert(names.down, vec![module.rank, module.inputs]);
-            shapes.insert(names.up, vec![module.outputs, module.rank]);
+            let ranks = match module.role {
+                LinearRole::Experts(count) => count * module.rank,
+                _ => module.rank,
+            };
+            shapes.insert(names.down, vec![ranks, module.inputs]);
+            shapes.insert(names.up, vec![module.outputs, ranks]);
         }
         shapes
     }
 
-    /// Whether it is an adapter of one rank and one alpha on all the linears of every layer.
+    /// Whether it is an adapter of one rank and one alpha on all the projections of every layer.
     pub fn is_plain(&self, config: &ModelConfig) -> bool {
-        let mut linears = (0..config.layers).flat_map(|layer| config.linears(layer));
+        let linears = (0..config.layers).flat_map(|layer| config.linears(layer));
+        let mut projections = linears.filter(|linear| linear.role == LinearRole::Projection);
         let mut neighbours = self.modules.values().zip(self.modules.values().skip(1));
         !self.is_rank_stabilized
-            && linears.all(|linear| self.adapts(&linear.name))
+            && projections.all(|linear| self.adapts(&linear.name))
             && neighbours.all(|(one, next)| one.rank == next.rank && one.alpha == next.alpha)
     }
 
@@ -103,15 +113,28 @@ impl Layout {
         let alpha = widest.map_or(0.0, |module| module.alpha);
         let mut rank_pattern = Map::new();
         let mut alpha_pattern = Map::new();
+        let mut modules = Vec::new();
+        let mut parameters = Vec::new();
         for (name, module) in &self.modules {
+            let name = target_name(name, module.role);
             if module.rank != rank {
                 rank_pattern.insert(name.clone(), module.rank.into());
             }
             if module.alpha != alpha {
                 alpha_pattern.insert(name.clone(), module.alpha.into());
             }
+            if module.role.is_parameter() {
+                parameters.push(name);
+            } else {
+                modules.push(name);
+            }
         }
-        json!({
+        // With short names, PEFT would take `up_proj` for the experts too.
+        if !config.has_experts() {
+            modules = self.short_target_modules(config);
+        }
+
+        let mut settings = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model,
@@ -119,15 +142,19 @@ impl Layout {
             "lora_alpha": alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": self.target_modules(config),
+            "target_modules": modules,
             "use_rslora": self.is_rank_stabilized,
             "rank_pattern": rank_pattern,
             "alpha_pattern": alpha_pattern,
-        })
+        });
+        if !parameters.is_empty() {
+            settings["target_parameters"] = parameters.into();
+        }
+        settings
     }
 
     /// A short name such as `q_proj` stands for a module that is adapted in every layer.
-    fn target_modules(&self, config: &ModelConfig) -> Vec<String> {
+    fn short_target_modules(&self, config: &ModelConfig) -> Vec<String> {
         let mut by_short_name: BTreeMap<String, Vec<String>> = BTreeMap::new();
         for module in config.adaptable_modules() {
             let short_name = module.name.rsplit('.').next().unwrap_or_default().into();
@@ -146,5 +173,14 @@ impl Layout {
             }
         }
         targets
+    }
+}
+
+/// Returns the name by which PEFT's settings know a linear.
+pub(super) fn target_name(module: &str, role: LinearRole) -> String {
+    if role.is_parameter() {
+        weight_of(module)
+    } else {
+        module.into()
     }
 }

@@ -8,7 +8,8 @@ use tch::{Kind, Tensor};
 
 use super::Parameters;
 use super::layout::{Adapted, Layout};
-use crate::models::{EMBEDDING, LoraNames, ModelConfig};
+use crate::layers::LowRank;
+use crate::models::{EMBEDDING, LinearRole, LoraNames, ModelConfig, weight_of};
 use crate::placement::Placement;
 use crate::tensors::Tensors;
 
@@ -36,16 +37,23 @@ pub(super) fn initial(layout: Layout, seed: u64, placement: Placement) -> Result
 
 /// Adds the adapter's changes to a model's `weights`, in place.
 pub(super) fn merge(adapter: &Parameters, weights: &Tensors) -> Result<()> {
-    for (module, scale) in adapter.layout.scales() {
-        let names = LoraNames::of(&module);
-        let down = &adapter.tensors[&names.down];
-        let up = adapter.tensors[&names.up].f_mul_scalar(scale)?;
-        let mut weight = weights[&format!("{module}.weight")].shallow_clone();
+    for (module, adapted) in &adapter.layout.modules {
+        let names = LoraNames::of(module);
+        let mut lora = LowRank {
+            down: adapter.tensors[&names.down].shallow_clone(),
+            up: adapter.tensors[&names.up].shallow_clone(),
+            scale: adapter.layout.scale(adapted),
+        };
+        if let LinearRole::Experts(count) = adapted.role {
+            lora = lora.by_expert(count)?;
+        }
+        let up = lora.up.f_mul_scalar(lora.scale)?;
+        let mut weight = weights[&weight_of(module)].shallow_clone();
         // The embedding's weight is `[inputs, outputs]`, and a linear's is `[outputs, inputs]`.
-        let _ = if module == EMBEDDING {
-            weight.f_addmm_(&down.f_tr()?, &up.f_tr()?)?
-        } else {
-            weight.f_addmm_(&up, down)?
+        let _ = match adapted.role {
+            LinearRole::Experts(_) => weight.f_baddbmm_(&up, &lora.down)?,
+            _ if module == EMBEDDING => weight.f_addmm_(&lora.down.f_tr()?, &up.f_tr()?)?,
+            _ => weight.f_addmm_(&up, &lora.down)?,
         };
     }
     Ok(())
@@ -113,8 +121,8 @@ pub(super) fn unstack(stacked: &Tensors, layout: Layout) -> Result<Parameters> {
     Ok(Parameters { layout, tensors })
 }
 
-/// Makes a plain adapter that computes the same as one on linears of the layers. It pads the ranks
-/// with zeros, and multiplies each scale into `lora_B`.
+/// Makes a plain adapter that computes the same as one on projections of the layers. It pads the
+/// ranks with zeros, and multiplies each scale into `lora_B`.
 pub(super) fn widen(
     adapter: &Parameters,
     config: &ModelConfig,

@@ -5,8 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rllm_trainer_core::internal::{ADAPTER_SETTINGS, ADAPTER_WEIGHTS, AdapterSettings};
 
-use super::layout::{Adapted, Layout};
-use crate::models::{EMBEDDING, HEAD, LoraNames, ModelConfig, PEFT_PREFIX, weight_of};
+use super::layout::{Adapted, Layout, target_name};
+use super::model_file;
+use crate::models::{
+    EMBEDDING, EXPERTS_DOWN, EXPERTS_GATE_AND_UP, HEAD, LinearRole, LoraNames, ModelConfig,
+    PEFT_PREFIX, weight_of,
+};
 use crate::tensors::{self, Index, Stored};
 
 pub(crate) struct SavedAdapter {
@@ -44,6 +48,11 @@ impl SavedAdapter {
         settings: &AdapterSettings,
         config: &ModelConfig,
     ) -> Result<Self> {
+        ensure!(
+            !model_file::has_separate_experts(&stored),
+            "it has tensors for each expert separately, as under `transformers` 4; load it with \
+             a recent PEFT and save it again"
+        );
         let mut config = config.clone();
         config.tied = false;
         if let Some(rows) = saved_vocabulary(&stored) {
@@ -76,10 +85,16 @@ impl SavedAdapter {
         config: &ModelConfig,
     ) -> Result<()> {
         self.layout.is_rank_stabilized = settings.is_rank_stabilized;
+        self.check_experts(settings, config)?;
         for module in config.adaptable_modules() {
             let name = module.name;
             let LoraNames { down, up } = LoraNames::of(&name);
-            let is_target = settings.targets(&name)?;
+            let target = target_name(&name, module.role);
+            let is_target = if module.role.is_parameter() {
+                Some(settings.targets_parameter(&target))
+            } else {
+                settings.targets(&target)?
+            };
             if !stored.contains_key(&down) && !stored.contains_key(&up) {
                 if is_target == Some(true) {
                     self.unfilled_targets.push(name);
@@ -91,13 +106,15 @@ impl SavedAdapter {
             ensure!(
                 is_target != Some(false) || follows_tie,
                 "it has tensors for {name}, which its {ADAPTER_SETTINGS} does not target, so PEFT \
-                 would drop them; correct `target_modules` or `layers_to_transform`"
+                 would drop them; correct `target_modules`, `target_parameters` or \
+                 `layers_to_transform`"
             );
             let adapted = Adapted {
                 inputs: module.inputs,
                 outputs: module.outputs,
-                rank: settings.rank(&name)? as i64,
-                alpha: settings.alpha(&name)?,
+                role: module.role,
+                rank: settings.rank(&target)? as i64,
+                alpha: settings.alpha(&target)?,
             };
             self.layout.modules.insert(name, adapted);
         }
@@ -105,6 +122,24 @@ impl SavedAdapter {
         for (name, shape) in self.layout.shapes() {
             let tensor = take_required(stored, &name, &shape)?;
             self.low_rank.insert(name, tensor);
+        }
+        Ok(())
+    }
+
+    /// The names that PEFT gives the experts' tensors hold only if both of their linears are
+    /// adapted.
+    fn check_experts(&self, settings: &AdapterSettings, config: &ModelConfig) -> Result<()> {
+        for module in config.adaptable_modules() {
+            let gate_and_up = module.name;
+            let Some(layer) = gate_and_up.strip_suffix(EXPERTS_GATE_AND_UP) else {
+                continue;
+            };
+            let down = format!("{layer}{EXPERTS_DOWN}");
+            ensure!(
+                settings.targets_parameter(&gate_and_up) == settings.targets_parameter(&down),
+                "its `target_parameters` name only one of {gate_and_up} and {down}, which is not \
+                 supported; merge the adapter with PEFT first"
+            );
         }
         Ok(())
     }
@@ -120,6 +155,11 @@ impl SavedAdapter {
             if !settings.saves(module) {
                 continue;
             }
+            ensure!(
+                matches!(part, "weight" | "bias"),
+                "its `modules_to_save` cover {name}, which is not supported; merge the adapter \
+                 with PEFT first"
+            );
             let tensor = take_required(stored, &format!("{PEFT_PREFIX}{name}"), &shape)?;
             // PEFT writes a second copy when it saves the embedding layers too.
             let copy_name = format!("{PEFT_PREFIX}{module}.modules_to_save.{part}");
@@ -171,7 +211,7 @@ impl SavedAdapter {
         replacements
     }
 
-    /// Refuses an adapter that does more than change the linears of the layers.
+    /// Refuses an adapter that does more than change the projections of the layers.
     pub fn check_for_servers(&self) -> Result<()> {
         let mut changed: Vec<&str> = Vec::new();
         changed.extend(
@@ -179,6 +219,11 @@ impl SavedAdapter {
                 .into_iter()
                 .filter(|name| self.layout.adapts(name)),
         );
+        for (name, module) in &self.layout.modules {
+            if module.role != LinearRole::Projection {
+                changed.push(name);
+            }
+        }
         changed.extend(self.saved_modules.keys().map(String::as_str));
         changed.extend(self.saved_embeddings.keys().map(String::as_str));
         if let Some(name) = changed.first() {

@@ -8,7 +8,7 @@ use rllm_gateway::internal::TokenizerFiles;
 use rllm_trainer_core::internal::{ADAPTER_SETTINGS, ADAPTER_WEIGHTS};
 use serde_json::Value;
 
-use super::{Parameters, SavedAdapter};
+use super::{Parameters, SavedAdapter, model_file};
 use crate::models::{EMBEDDING, HEAD, ModelConfig, PEFT_PREFIX, weight_of};
 use crate::placement::Placement;
 use crate::tensors::{self, Index, Tensors};
@@ -48,8 +48,8 @@ impl ModelSource {
     ) -> Result<Self> {
         let mut source = Self {
             name: name.into(),
-            config,
             stored: tensors::index(weight_files)?,
+            config,
             side_files,
             has_false_tie: false,
             adapter: None,
@@ -162,18 +162,21 @@ impl ModelSource {
 
     /// Reads the tensors of a model like this one.
     pub(super) fn read_from(&self, stored: &Index, placement: Placement) -> Result<Tensors> {
-        let is_redundant = |name: &str| self.config.is_redundant(name);
-        tensors::read(stored, &self.config.shapes(), is_redundant, placement)
+        model_file::read(stored, &self.config, placement)
     }
 
-    /// Writes this model with other weights, in f32.
+    /// Writes this model with other weights, in f32 and in the layout that it came in.
     pub(super) fn save_model(&self, weights: &Tensors, folder: &Path) -> Result<()> {
         std::fs::write(folder.join("config.json"), self.saved_config()?)?;
         for (name, content) in &self.side_files.others {
             std::fs::write(folder.join(name), content)?;
         }
         self.save_own_tokenizer(folder)?;
-        tensors::save(&folder.join(MODEL_FILE), weights)
+        let mut weights = tensors::share(weights);
+        if model_file::has_separate_experts(&self.stored) {
+            weights = model_file::separate_experts(weights)?;
+        }
+        tensors::save(&folder.join(MODEL_FILE), &weights)
     }
 
     fn saved_config(&self) -> Result<Vec<u8>> {

@@ -16,7 +16,7 @@ const MOST_ALPHA: f64 = 1e9;
 const MOST_PATTERNS: usize = 4096;
 
 /// Each of these keys, when it is set, makes the adapter more than a low-rank sum.
-const UNSUPPORTED_KEYS: [(&str, &str); 12] = [
+const UNSUPPORTED_KEYS: [(&str, &str); 11] = [
     ("use_dora", "DoRA"),
     ("lora_bias", "a bias on `lora_B`"),
     ("use_qalora", "QA-LoRA"),
@@ -26,10 +26,12 @@ const UNSUPPORTED_KEYS: [(&str, &str); 12] = [
     ("kasa_config", "KaSA"),
     ("monteclora_config", "MonteCLoRA"),
     ("layer_replication", "repeating layers"),
-    ("target_parameters", "LoRA on single parameters"),
     ("trainable_token_indices", "training single tokens"),
     ("megatron_config", "Megatron's parallel layers"),
 ];
+
+/// What an entry of `target_parameters` may end with: a layer's experts, or their router.
+const EXPERT_PARAMETERS: [&str; 3] = ["gate_up_proj", "down_proj", "gate.weight"];
 
 /// The values of `init_lora_weights` that leave the base model as it is.
 const PLAIN_INITIALIZATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
@@ -65,6 +67,7 @@ struct File {
     rank_pattern: Option<Map<String, Value>>,
     alpha_pattern: Option<Map<String, Value>>,
     target_modules: Option<OneOrList<String>>,
+    target_parameters: Option<Vec<String>>,
     exclude_modules: Option<OneOrList<String>>,
     layers_to_transform: Option<OneOrList<usize>>,
     modules_to_save: Option<Vec<String>>,
@@ -125,6 +128,7 @@ pub struct AdapterSettings {
     ranks: ByModule<usize>,
     alphas: ByModule<f64>,
     targets: Modules,
+    target_parameters: Vec<String>,
     excluded: Modules,
     /// The layers that are adapted. It is empty for all.
     layers: Vec<usize>,
@@ -166,6 +170,17 @@ impl AdapterSettings {
             "`lora_alpha` and the alphas in `alpha_pattern` must be from 0 to {MOST_ALPHA}"
         );
 
+        let target_parameters = file.target_parameters.unwrap_or_default();
+        for name in &target_parameters {
+            ensure!(
+                EXPERT_PARAMETERS
+                    .iter()
+                    .any(|ending| has_ending(name, ending)),
+                "its `target_parameters` name `{name}`, and only experts and their routers are \
+                 supported there; merge the adapter with PEFT first"
+            );
+        }
+
         let mut unknown_keys = Vec::new();
         for (key, value) in file.others {
             if is_set(&value) && !OTHER_KNOWN_KEYS.contains(&key.as_str()) {
@@ -181,6 +196,7 @@ impl AdapterSettings {
             ranks,
             alphas,
             targets: Modules::new(file.target_modules).context("`target_modules`")?,
+            target_parameters,
             excluded: Modules::new(file.exclude_modules).context("`exclude_modules`")?,
             layers: match file.layers_to_transform {
                 None => Vec::new(),
@@ -225,6 +241,12 @@ impl AdapterSettings {
             targets => targets.contains(module)? && self.is_in_adapted_layer(module),
         };
         Ok(Some(is_target))
+    }
+
+    /// Tells whether PEFT would put LoRA on a parameter such as `model.layers.0.mlp.gate.weight`.
+    pub fn targets_parameter(&self, parameter: &str) -> bool {
+        let mut targets = self.target_parameters.iter();
+        targets.any(|ending| has_ending(parameter, ending))
     }
 
     fn is_in_adapted_layer(&self, module: &str) -> bool {
