@@ -99,11 +99,11 @@ impl Engine {
         } else {
             let available = free_memory::on_gpu(placement);
             let trains_all = config.model.lora_rank.is_none();
-            let slots = footprint(&base).cache_slots(local.kv_cache_gb, available, trains_all);
+            let cache = footprint(&base).cache_size(local.kv_cache_gb, available, trains_all);
             Some(SamplingEngine::new(
                 &base,
                 grammars.clone(),
-                slots,
+                cache,
                 local,
                 budget.prefill_tokens,
             )?)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rllm_common::hub::ModelFiles;
 
-use crate::models::ModelConfig;
+use crate::models::{ModelConfig, TextPart};
 use crate::weights::{ModelSource, SideFiles};
 
 /// The files beside the weights and `config.json` that a saved model takes along.
@@ -15,6 +15,12 @@ const SIDE_FILES: [&str; 4] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+];
+/// Servers also want these of a model that reads images.
+const PROCESSOR_FILES: [&str; 3] = [
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
 ];
 
 pub(crate) async fn model_config(files: &ModelFiles) -> Result<ModelConfig> {
@@ -31,7 +37,11 @@ pub(crate) async fn fetch(name: &str, adapter: Option<&Path>) -> Result<ModelSou
         config: files.json("config.json").await?,
         others: BTreeMap::new(),
     };
-    for file in SIDE_FILES {
+    let mut wanted = SIDE_FILES.to_vec();
+    if config.text_part == TextPart::Nested {
+        wanted.extend(PROCESSOR_FILES);
+    }
+    for file in wanted {
         if let Some(path) = files.find(file).await? {
             let content =
                 std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -2,9 +2,10 @@
 //! its tensors.
 //!
 //! Tokens are packed along one axis, without padding. An [`AttentionPlan`] says which of them see
-//! which.
+//! which, and a [`RecurrencePlan`] which of them follows which.
 
 mod attention;
+mod delta_net;
 mod embedding;
 mod linear;
 mod mlp;
@@ -15,6 +16,9 @@ mod softmax;
 
 pub(crate) use self::attention::{
     AttentionPlan, CacheWrite, HeadNorms, KeysValues, LONGEST_RUN, Runs, SelfAttention, SlotRuns,
+};
+pub(crate) use self::delta_net::{
+    Continuation, DeltaNet, DeltaNetShape, LONGEST_CHUNK, RecurrencePlan, RecurrentStates,
 };
 pub(crate) use self::embedding::Embedding;
 pub(crate) use self::linear::{Linear, LowRank};

@@ -1,7 +1,8 @@
 //! Shares memory between the KV cache and training. It is arithmetic on a model's shape, and
 //! touches no tensor.
 
-use crate::models::{FeedForwardShape, LayerShape, ModelConfig};
+use crate::layers::{DeltaNetShape, LONGEST_CHUNK};
+use crate::models::{FeedForwardShape, LayerShape, MixerShape, ModelConfig};
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// The size of the KV cache where none is set and free memory is not known.
@@ -18,6 +19,19 @@ pub(crate) struct PassSize {
     pub tokens: usize,
     /// This counts a shared prefix once for each branch, since each may get a copy of it.
     pub keys: usize,
+    /// The number of paths from a root to a leaf.
+    pub branches: usize,
+}
+
+impl PassSize {
+    /// The size of a pass over one row.
+    pub fn of_row(tokens: usize) -> Self {
+        Self {
+            tokens,
+            keys: tokens,
+            branches: 1,
+        }
+    }
 }
 
 impl std::ops::Add for PassSize {
@@ -27,6 +41,7 @@ impl std::ops::Add for PassSize {
         Self {
             tokens: self.tokens + other.tokens,
             keys: self.keys + other.keys,
+            branches: self.branches + other.branches,
         }
     }
 }
@@ -37,6 +52,15 @@ pub(crate) enum Activations {
     Kept,
     /// Only the layer's input is kept. This is also known as gradient checkpointing.
     Recomputed,
+}
+
+/// The room that sampling has for what it has computed.
+#[derive(Clone, Copy)]
+pub(crate) struct CacheSize {
+    /// The number of tokens whose keys and values it holds.
+    pub slots: usize,
+    /// The number of states of recurrent layers that it holds.
+    pub states: usize,
 }
 
 /// Estimates how much memory a model needs.
@@ -53,22 +77,32 @@ impl Footprint<'_> {
     /// The size of one token's keys and values in all layers.
     pub fn slot_bytes(self) -> usize {
         let kv_width = (self.model.kv_heads * self.model.head_dim) as usize;
-        2 * self.model.layers * kv_width * self.element_bytes
+        2 * self.model.attention_layers() * kv_width * self.element_bytes
     }
 
     /// Sizes the KV cache. Unless `gigabytes` is set, it takes half of what is `available` once the
-    /// model is loaded. Training borrows that memory when it must.
-    pub fn cache_slots(
+    /// model is loaded. Training borrows that memory when it must. Recurrent layers get half of the
+    /// cache for their states.
+    pub fn cache_size(
         self,
         gigabytes: Option<f64>,
         available: Option<usize>,
         trains_all: bool,
-    ) -> usize {
+    ) -> CacheSize {
         let bytes = match (gigabytes, available) {
             (None, Some(available)) => available.saturating_sub(self.model_bytes(trains_all)) / 2,
             _ => (gigabytes.unwrap_or(DEFAULT_CACHE_GB) * GIB) as usize,
         };
-        bytes / self.slot_bytes()
+        let Some(shape) = self.model.delta_net() else {
+            return CacheSize {
+                slots: bytes / self.slot_bytes(),
+                states: 0,
+            };
+        };
+        CacheSize {
+            slots: bytes / 2 / self.slot_bytes(),
+            states: bytes / 2 / (self.model.recurrent_layers() * shape.state_bytes()),
+        }
     }
 
     fn model_bytes(self, trains_all: bool) -> usize {
@@ -113,11 +147,33 @@ impl Footprint<'_> {
                 moe.active * (4 * moe.intermediate + 3 * hidden) + 3 * moe.experts + shared
             }
         };
-        let per_token = (8 * hidden + feed_forward) as usize;
-        let queries = pass.tokens * 4 * self.model.heads as usize;
-        let mixer = (queries + pass.keys * 2 * self.copied_heads) * self.model.head_dim as usize;
-        (pass.tokens * per_token + mixer) * self.element_bytes
+        let mut per_token = (8 * hidden + feed_forward) as usize * self.element_bytes;
+        if self.model.has_centered_norms {
+            per_token += 2 * hidden as usize * size_of::<f32>();
+        }
+
+        let mixer = match layer.mixer {
+            MixerShape::Attention(attention) => {
+                let head_dim = self.model.head_dim as usize;
+                let query_copies = if attention.has_gate { 10 } else { 4 };
+                let queries = pass.tokens * query_copies * self.model.heads as usize;
+                (queries + pass.keys * 2 * self.copied_heads) * head_dim * self.element_bytes
+            }
+            MixerShape::DeltaNet(shape) => delta_net_bytes(shape, pass),
+        };
+        pass.tokens * per_token + mixer
     }
+}
+
+/// Bounds what a DeltaNet block holds for its backward pass, all of which is in f32.
+fn delta_net_bytes(shape: DeltaNetShape, pass: PassSize) -> usize {
+    let per_token = (4 + shape.conv_width) * shape.channels() + 5 * shape.value_width();
+    let width = LONGEST_CHUNK as i64;
+    let per_cell = 6 * shape.key_dim + 4 * shape.value_dim + 8 * width;
+    let per_chunk = shape.value_heads * (width * per_cell + 2 * shape.key_dim * shape.value_dim);
+    // A branch ends in a chunk that is not full, and so may the run that it branches off.
+    let chunks = pass.tokens / LONGEST_CHUNK + 2 * pass.branches;
+    (pass.tokens * per_token as usize + chunks * per_chunk as usize) * size_of::<f32>()
 }
 
 /// The memory that a training pass may use.
@@ -167,15 +223,20 @@ mod tests {
             element_bytes: 2,
             copied_heads: 32,
         };
-        let cache = footprint.cache_slots(None, Some(CARD), false) * footprint.slot_bytes();
+        let cache = footprint.cache_size(None, Some(CARD), false).slots * footprint.slot_bytes();
         assert!((31 << 30..32 << 30).contains(&cache));
         let allowance = Allowance {
             footprint,
             bytes: 2 * cache,
             most_logits: 1 << 28,
         };
-        let fits =
-            |tokens, keys, activations| allowance.fits(PassSize { tokens, keys }, activations);
+        let fits = |tokens, keys, activations| {
+            let size = PassSize {
+                keys,
+                ..PassSize::of_row(tokens)
+            };
+            allowance.fits(size, activations)
+        };
         assert!(fits(4096, 4096, Activations::Kept));
         assert!(fits(32_000, 32_000, Activations::Recomputed));
         assert!(!fits(32_000, 32_000, Activations::Kept));
@@ -191,7 +252,7 @@ mod tests {
             copied_heads: 12,
         };
         let gigabytes = |set, available, all| {
-            (footprint.cache_slots(set, available, all) * footprint.slot_bytes()) as f64 / GIB
+            (footprint.cache_size(set, available, all).slots * footprint.slot_bytes()) as f64 / GIB
         };
         let found = [
             gigabytes(Some(7.0), Some(CARD), true),

@@ -14,6 +14,7 @@ use crate::backend::{LocalBackend, LocalHost};
 use crate::engine::handle::EngineHandle;
 use crate::engine::{Engine, WeightsSpec};
 use crate::fetch::{fetch, model_config};
+use crate::models::TextPart;
 use crate::placement::{Placement, gpu_count};
 use crate::weights::{BaseModel, ModelSource, SavedAdapter};
 use crate::{rates, self_test};
@@ -84,12 +85,12 @@ impl LocalProvider {
     }
 }
 
-/// The export of a remote checkpoint merges its adapter if it can. For Qwen3-MoE, that
+/// The export of a remote checkpoint merges its adapter if it can. For Qwen3-MoE and Qwen3.5, that
 /// could mean downloading a model hundreds of times as large, so it waits for a second export.
 async fn check_merges_unasked(name: &str) -> Result<()> {
     let model = model_config(&ModelFiles::new(name)?).await?;
     ensure!(
-        !model.has_experts(),
+        !model.has_experts() && model.text_part == TextPart::Whole,
         "model `{name}` may not fit in memory; to merge the adapter all the same, run \
          `rllm-train export` on it"
     );

@@ -4,11 +4,13 @@
 //! forward pass that mixes prefill and decode, or by a burst of decode steps on the fused kernels.
 
 mod burst;
+mod cache;
 mod draw;
 mod free_slots;
 mod fused;
 mod pass;
 mod prefix_tree;
+mod saved_states;
 mod scheduler;
 mod sequence;
 mod step;
@@ -20,8 +22,8 @@ use std::sync::atomic::Ordering;
 use anyhow::{Context, Result, anyhow, ensure};
 use rllm_gateway::SampleRequest;
 use rllm_trainer_core::config::LocalConfig;
-use tch::Tensor;
 
+use self::cache::Cache;
 use self::fused::FusedRunner;
 use self::prefix_tree::PrefixTree;
 use self::scheduler::Scheduler;
@@ -31,7 +33,8 @@ use crate::counters::TOKENS_COMPUTED;
 use crate::error::explain;
 use crate::grammar::{Constraint, Grammars};
 use crate::kernels::Kernels;
-use crate::layers::{KeysValues, LONGEST_RUN, Runs};
+use crate::layers::{LONGEST_RUN, Runs};
+use crate::memory::CacheSize;
 use crate::models::{Decoder, FusedDecoder};
 use crate::weights::{BaseModel, Parameters};
 
@@ -40,6 +43,10 @@ use crate::weights::{BaseModel, Parameters};
 const BURST_STEPS: usize = 8;
 /// The slots that a sequence can grow into on a CPU before it must go on elsewhere.
 const CPU_HEADROOM: usize = 64;
+/// A running sequence needs one saved state, and at least as many again are kept for checkpoints.
+const FEWEST_STATES_FOR_A_SEQUENCE: usize = 2;
+/// More saved states than this for each sequence would only hold episodes that are over.
+const MOST_STATES_FOR_A_SEQUENCE: usize = 8;
 
 /// A request to sample one sequence from weights that never change.
 pub(crate) struct Request {
@@ -62,10 +69,9 @@ pub(crate) struct SamplingEngine {
     grammars: Grammars,
     /// This is declared before the cache, so that its CUDA graphs are dropped first.
     fused: Option<FusedRunner>,
-    /// The KV cache of each layer. The list is empty while training has the memory.
-    cache: Vec<KeysValues>,
-    /// The number of slots for tokens. The cache has one more, for padding to write to.
-    slots: usize,
+    /// It is empty while training has the memory.
+    cache: Cache,
+    cache_size: CacheSize,
     served: Option<Served>,
     /// Requests for other weights than those being served, and any that came after such a request.
     waiting: VecDeque<Request>,
@@ -76,14 +82,25 @@ impl SamplingEngine {
     pub fn new(
         base: &BaseModel,
         grammars: Grammars,
-        affordable_slots: usize,
+        affordable: CacheSize,
         config: &LocalConfig,
         prefill_tokens: usize,
     ) -> Result<Self> {
         let model = &base.source.config;
-        let slots = affordable_slots.min(config.max_sequences * (model.context + BURST_STEPS));
+        let slots = affordable
+            .slots
+            .min(config.max_sequences * (model.context + BURST_STEPS));
+        let states = affordable
+            .states
+            .min(config.max_sequences * MOST_STATES_FOR_A_SEQUENCE);
+        let max_sequences = match model.delta_net() {
+            Some(_) => config
+                .max_sequences
+                .min(states / FEWEST_STATES_FOR_A_SEQUENCE),
+            None => config.max_sequences,
+        };
         ensure!(
-            slots >= 2,
+            slots >= 2 && max_sequences > 0,
             "there is no room for a KV cache; set `local.kv_cache_gb`, \
              or use a smaller model or LoRA"
         );
@@ -93,19 +110,30 @@ impl SamplingEngine {
                 model.context
             );
         }
+        if max_sequences < config.max_sequences {
+            tracing::info!(
+                "`local.kv_cache_gb` has room for the recurrent states of {max_sequences} \
+                 sequences at once"
+            );
+        }
+        if base.placement.fast.kernels && !FusedDecoder::takes(model) {
+            tracing::info!(
+                "for this model, `kernels` fuses only the loss, and `graphs` does nothing"
+            );
+        }
         // Attention is fastest on long runs of neighbouring slots, but a CPU pays for each page.
         let headroom = if base.placement.device.is_cuda() {
             LONGEST_RUN
         } else {
             CPU_HEADROOM
         };
-        let tree = PrefixTree::new(slots, headroom);
+        let tree = PrefixTree::new(slots, headroom, states);
         Ok(Self {
-            scheduler: Scheduler::new(tree, config.max_sequences, prefill_tokens),
+            scheduler: Scheduler::new(tree, max_sequences, prefill_tokens),
             grammars,
             fused: None,
-            cache: Vec::new(),
-            slots,
+            cache: Cache::default(),
+            cache_size: CacheSize { slots, states },
             served: None,
             waiting: VecDeque::new(),
             context_length: model.context.min(slots),
@@ -120,7 +148,7 @@ impl SamplingEngine {
         if let Some(fused) = &mut self.fused {
             fused.forget_cache();
         }
-        self.cache.clear();
+        self.cache = Cache::default();
         self.drop_idle_decoder();
         had_cache
     }
@@ -217,7 +245,7 @@ impl SamplingEngine {
                 &decoder,
                 kernels,
                 is_over_base,
-                self.slots,
+                self.cache_size.slots,
                 earlier,
             )?);
         }
@@ -288,13 +316,13 @@ impl SamplingEngine {
             return Ok(());
         }
         if self.cache.is_empty() {
-            self.cache = allocate_cache(&served.decoder, self.slots + 1)?;
+            self.cache = Cache::allocate(&served.decoder, self.cache_size)?;
         }
 
         if let Some(fused) = &mut self.fused
             && let Some(lanes) = self.scheduler.begin_burst(BURST_STEPS, Runs::suit)
         {
-            let drawn = burst::run(fused, &served.decoder, &self.cache, &lanes)?;
+            let drawn = burst::run(fused, &served.decoder, &self.cache.keys_values, &lanes)?;
             TOKENS_COMPUTED.fetch_add(drawn.iter().map(Vec::len).sum(), Ordering::Relaxed);
             self.scheduler.end_burst(lanes, drawn, served.version);
             return Ok(());
@@ -307,19 +335,4 @@ impl SamplingEngine {
             served.version,
         )
     }
-}
-
-/// Allocates each layer's KV cache without filling it, so a CPU commits only the pages in use.
-fn allocate_cache(decoder: &Decoder, slots: usize) -> Result<Vec<KeysValues>> {
-    let config = &decoder.config;
-    let shape = [slots as i64, config.kv_heads, config.head_dim];
-    let options = (decoder.placement.kind, decoder.placement.device);
-    let mut cache = Vec::new();
-    for _ in 0..config.layers {
-        cache.push(KeysValues {
-            keys: Tensor::f_empty(shape, options)?,
-            values: Tensor::f_empty(shape, options)?,
-        });
-    }
-    Ok(cache)
 }

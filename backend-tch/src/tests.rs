@@ -2,6 +2,7 @@
 //! and the trainer must agree on.
 
 mod contract;
+mod families;
 mod fast_paths;
 
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use rand::{RngExt, SeedableRng};
 use rllm_gateway::{SampleRequest, Sampler};
 use rllm_trainer_core::internal::Lora;
 use rllm_trainer_core::{Backend, BackendProvider, Batch, Loss, Row, Target, TrainConfig, Weights};
-use serde_json::json;
+use serde_json::{Value, json};
 use tch::Tensor;
 use tempfile::TempDir;
 
@@ -29,8 +30,12 @@ fn tiny_model() -> TempDir {
 }
 
 fn tiny_model_of(family: &str) -> TempDir {
-    let config = json!({
-        "model_type": family,
+    tiny_model_with(json!({"model_type": family}))
+}
+
+/// Writes a model whose `config.json` has these settings, beside or in place of the usual ones.
+fn tiny_model_with(settings: Value) -> TempDir {
+    let mut config = json!({
         "vocab_size": VOCABULARY,
         "hidden_size": 128,
         "intermediate_size": 256,
@@ -40,10 +45,18 @@ fn tiny_model_of(family: &str) -> TempDir {
         "num_key_value_heads": 2,
         "max_position_embeddings": 512,
     });
+    for (key, value) in settings.as_object().unwrap() {
+        config[key] = value.clone();
+    }
     let mut random = ChaCha8Rng::seed_from_u64(1);
     let mut weights = tensors::Tensors::new();
     for (name, shape) in ModelConfig::parse(&config).unwrap().shapes() {
-        let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
+        let centre = match shape.len() {
+            // A memory must last for many tokens, or a wrong one would go unnoticed.
+            1 if name.ends_with("A_log") => -5.0,
+            1 => 1.0,
+            _ => 0.0,
+        };
         let count: i64 = shape.iter().product();
         let values: Vec<f32> = (0..count)
             .map(|_| centre + random.random_range(-0.15..0.15f32))
@@ -140,19 +153,23 @@ async fn gradient(config: &TrainConfig, batches: Vec<Vec<Row>>) -> Tensor {
 
 #[tokio::test]
 async fn splitting_sharing_and_recomputing_leave_the_gradient_unchanged() {
-    let model = tiny_model();
+    assert_one_gradient_under_any_budget(&tiny_model(), &[4096, 200, 16, 1]).await;
+}
+
+async fn assert_one_gradient_under_any_budget(model: &TempDir, budgets: &[usize]) {
     for rank in ["model.lora_rank=4", "model.lora_rank=null"] {
         let one_by_one = gradient(
-            &config(&model, &[rank]),
+            &config(model, &[rank]),
             rows().into_iter().map(|row| vec![row]).collect(),
         )
         .await;
         let size = one_by_one.norm().double_value(&[]);
         assert!(size > 0.01);
-        for budget in [4096, 200, 16, 1] {
+        for budget in budgets {
             let budget = format!("local.micro_batch_tokens={budget}");
-            let packed = gradient(&config(&model, &[rank, &budget]), vec![rows()]).await;
+            let packed = gradient(&config(model, &[rank, &budget]), vec![rows()]).await;
             let error = (&packed - &one_by_one).norm().double_value(&[]) / size;
+            println!("{rank}, {budget}: the gradient differs by {error:.1e}");
             assert!(error < 1e-4, "{rank}, {budget}: {error}");
         }
     }

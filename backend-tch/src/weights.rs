@@ -16,7 +16,9 @@ use self::layout::Layout;
 pub(crate) use self::saved_adapter::SavedAdapter;
 use self::source::MODEL_FILE;
 pub(crate) use self::source::{ModelSource, SideFiles};
-use crate::models::{Decoder, EMBEDDING, HEAD, LoraWeights, place_side_by_side, weight_of};
+use crate::models::{
+    Decoder, EMBEDDING, HEAD, LoraWeights, place_side_by_side, stays_in_f32, weight_of,
+};
 use crate::placement::Placement;
 use crate::tensors::{self, Tensors};
 
@@ -54,6 +56,11 @@ impl Parameters {
         };
         let mut tensors = Tensors::new();
         for (name, tensor) in &self.tensors {
+            let kind = if stays_in_f32(name) {
+                Kind::Float
+            } else {
+                kind
+            };
             tensors.insert(
                 name.clone(),
                 tensor.f_detach()?.f_to_dtype(kind, false, true)?,
@@ -147,7 +154,7 @@ impl BaseModel {
         let in_f32 = self.placement.in_f32();
         let tensors = match saved {
             Some(saved) => {
-                let stored = tensors::index(&[saved.join(MODEL_FILE)])?;
+                let stored = self.source.index(&saved.join(MODEL_FILE))?;
                 // A run of an earlier release went by the tying flag, and must go on as it began.
                 if self.source.has_false_tie && !stored.contains_key(&weight_of(HEAD)) {
                     self.source.config.tied = true;
@@ -173,7 +180,7 @@ impl BaseModel {
         };
         // The rest of the file is a copy of what the given adapter has replaced already.
         let is_copy = |name: &str| self.source.adapter.is_some() && !name.contains(".lora_");
-        let stored = tensors::index(&[folder.join(ADAPTER_WEIGHTS)])?;
+        let stored = self.source.index(&folder.join(ADAPTER_WEIGHTS))?;
         let tensors = tensors::read(&stored, &shapes, is_copy, self.placement.in_f32())?;
         match &self.frozen {
             Some(_) => lora::unstack(&tensors, layout),

@@ -145,14 +145,17 @@ fn read_json(path: &Path) -> Result<Value> {
     Ok(serde_json::from_str(&crate::text::read(path)?)?)
 }
 
-/// Returns the ids that the `eos_token_id` of any of these settings names.
+/// Returns the ids that the `eos_token_id` of any of these settings names, also under
+/// `text_config`.
 pub fn end_tokens(configs: &[Value]) -> Vec<u32> {
     let token_id = |id: &Value| u32::try_from(id.as_u64()?).ok();
     let mut tokens = Vec::new();
     for config in configs {
-        match &config["eos_token_id"] {
-            Value::Array(ids) => tokens.extend(ids.iter().filter_map(token_id)),
-            id => tokens.extend(token_id(id)),
+        for part in [config, &config["text_config"]] {
+            match &part["eos_token_id"] {
+                Value::Array(ids) => tokens.extend(ids.iter().filter_map(token_id)),
+                id => tokens.extend(token_id(id)),
+            }
         }
     }
     tokens

@@ -113,10 +113,7 @@ impl Engine {
         }
         let allowance = self.allowance(job, ceiling)?;
         let planned = self.split(job, allowance);
-        let roomy = PassSize {
-            tokens: ROOMY_PACK_TOKENS,
-            keys: ROOMY_PACK_TOKENS,
-        };
+        let roomy = PassSize::of_row(ROOMY_PACK_TOKENS);
         let free = self.allowance(job, usize::MAX)?;
         let mut sizes = planned
             .iter()

@@ -21,6 +21,8 @@ pub(crate) struct SelfAttention {
     pub output: Linear,
     pub head_norms: Option<HeadNorms>,
     pub head_dim: i64,
+    /// Whether `query` gives a gate after each head's query. The gate scales the head's output.
+    pub has_gate: bool,
 }
 
 /// The norms that some models apply to each head's query and key.
@@ -33,6 +35,8 @@ pub(crate) struct HeadNorms {
 struct Projected {
     /// `[tokens, heads, head_dim]`
     queries: Tensor,
+    /// `[tokens, heads, head_dim]`
+    gates: Option<Tensor>,
     /// `[tokens, kv_heads, head_dim]`
     keys: Tensor,
     /// `[tokens, kv_heads, head_dim]`
@@ -71,7 +75,10 @@ impl SelfAttention {
             None => new,
         };
         // `[tokens, heads * head_dim]`
-        let attended = plan.attend(&rotation.apply(&projected.queries)?, &context)?;
+        let mut attended = plan.attend(&rotation.apply(&projected.queries)?, &context)?;
+        if let Some(gates) = &projected.gates {
+            attended = attended.f_mul(&gates.f_sigmoid()?.f_flatten(1, 2)?)?;
+        }
         self.output.forward(&attended)
     }
 
@@ -82,9 +89,15 @@ impl SelfAttention {
         let by_head = [input.size()[0], -1, self.head_dim];
         let mut projected = Projected {
             queries: queries.f_view(by_head)?,
+            gates: None,
             keys: keys.f_view(by_head)?,
             values: values.f_view(by_head)?,
         };
+        if self.has_gate {
+            let pairs = projected.queries.f_unflatten(1, [-1, 2])?;
+            projected.queries = pairs.f_select(2, 0)?.f_contiguous()?;
+            projected.gates = Some(pairs.f_select(2, 1)?);
+        }
         if let Some(norms) = &self.head_norms {
             projected.queries = norms.query.forward(&projected.queries)?;
             projected.keys = norms.key.forward(&projected.keys)?;

@@ -9,13 +9,23 @@ pub(crate) struct RmsNorm {
     /// `[width]`
     pub weight: Tensor,
     pub epsilon: f64,
-    /// The precision of the activations. A weight that is being trained is f32 whatever this is.
+    /// The precision that it computes in. A weight that is being trained is f32 whatever this is.
     pub kind: Kind,
 }
 
 impl RmsNorm {
     /// Normalizes `[.., width]` along its last axis.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let given = input.f_kind()?;
+        if given == self.kind {
+            return self.normalize(input);
+        }
+        Ok(self
+            .normalize(&input.f_to_kind(self.kind)?)?
+            .f_to_kind(given)?)
+    }
+
+    fn normalize(&self, input: &Tensor) -> Result<Tensor> {
         let weight = self.weight.f_to_kind(self.kind)?;
         if cpu::takes(input) && cpu::rows::takes_norm(&weight) {
             let rows = input.f_contiguous()?.f_view([-1, weight.numel() as i64])?;

@@ -76,11 +76,11 @@ fn setting(config: &Value, key: &str) -> Option<f64> {
     places.iter().find_map(|place| place[key].as_f64())
 }
 
-/// The rotation of each token of a forward pass.
+/// The rotation of each token of a forward pass. It turns the first `width` dimensions of a head.
 pub(crate) enum Rotation {
-    /// Both tensors are `[tokens, head_dim / 2]`, in f32.
+    /// Both tensors are `[tokens, width / 2]`, in f32.
     OnCpuKernels { cos: Tensor, sin: Tensor },
-    /// Both are `[tokens, 1, head_dim]`. The first half of `signed_sin` is negated, which makes the
+    /// Both are `[tokens, 1, width]`. The first half of `signed_sin` is negated, which makes the
     /// usual "rotate half" a plain roll.
     Plain { cos: Tensor, signed_sin: Tensor },
 }
@@ -92,7 +92,7 @@ impl Rotation {
         placement: Placement,
     ) -> Result<Self> {
         let frequencies = placement.upload(&rope.frequencies)?;
-        // `[tokens, head_dim / 2]`
+        // `[tokens, width / 2]`
         let angles = placement
             .indices(positions)?
             .f_to_kind(Kind::Float)?
@@ -116,6 +116,21 @@ impl Rotation {
 
     /// Rotates queries or keys, `[tokens, heads, head_dim]`.
     pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
+        let width = match self {
+            Self::OnCpuKernels { cos, .. } => 2 * cos.size2()?.1,
+            Self::Plain { cos, .. } => cos.size3()?.2,
+        };
+        let (_, _, head_dim) = heads.size3()?;
+        if width == head_dim {
+            return self.turn(heads);
+        }
+        let parts = heads.f_split_with_sizes([width, head_dim - width], 2)?;
+        let turned = self.turn(&parts[0].f_contiguous()?)?;
+        Ok(Tensor::f_cat(&[&turned, &parts[1]], 2)?)
+    }
+
+    /// Rotates `[tokens, heads, width]`.
+    fn turn(&self, heads: &Tensor) -> Result<Tensor> {
         match self {
             Self::OnCpuKernels { cos, sin } => {
                 let rotated = cpu::rows::rotate(&heads.f_flatten(1, 2)?, cos, sin)?;

@@ -23,19 +23,22 @@ pub(crate) struct AttentionShape {
     pub has_qkv_bias: bool,
     pub has_output_bias: bool,
     pub has_head_norms: bool,
+    /// Whether the query projection also gives a gate for each head's output.
+    pub has_gate: bool,
 }
 
 impl AttentionShape {
     pub(super) fn linears(self, config: &ModelConfig, layer: usize) -> Vec<LinearShape> {
         let hidden = config.hidden;
         let query_width = config.heads * config.head_dim;
+        let gate_width = if self.has_gate { query_width } else { 0 };
         let kv_width = config.kv_heads * config.head_dim;
         let linear = |module, outputs, inputs, has_bias| LinearShape {
             has_bias,
             ..LinearShape::projection(in_layer(layer, module), outputs, inputs)
         };
         vec![
-            linear(QUERY, query_width, hidden, self.has_qkv_bias),
+            linear(QUERY, query_width + gate_width, hidden, self.has_qkv_bias),
             linear(KEY, kv_width, hidden, self.has_qkv_bias),
             linear(VALUE, kv_width, hidden, self.has_qkv_bias),
             linear(OUTPUT, hidden, query_width, self.has_output_bias),
@@ -69,6 +72,7 @@ impl AttentionShape {
             output: linear(OUTPUT)?,
             head_norms,
             head_dim: weights.config.head_dim,
+            has_gate: self.has_gate,
         })
     }
 }

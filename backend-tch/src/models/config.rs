@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::names::{EMBEDDING, FINAL_NORM, HEAD, weight_of};
-use super::{FeedForwardShape, LayerShape};
+use super::names::{EMBEDDING, FINAL_NORM, HEAD, nested, weight_of};
+use super::{FeedForwardShape, LayerShape, MixerShape};
 use crate::kernels::HeadShape;
+use crate::layers::DeltaNetShape;
 use crate::layers::rotary::Rope;
 use crate::tensors::Shapes;
 
@@ -21,9 +22,24 @@ pub(crate) struct ModelConfig {
     /// The most tokens that a sequence may have.
     pub context: usize,
     pub norm_epsilon: f64,
+    /// Whether a norm scales by 1 plus its weight.
+    pub has_centered_norms: bool,
     /// Whether the head uses the embedding's weights.
     pub tied: bool,
     pub rope: Rope,
+    pub text_part: TextPart,
+}
+
+/// How the language model that we run relates to the model in the files.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum TextPart {
+    /// The family has no other parts.
+    Whole,
+    /// It stands under `text_config` and `language_model`, in a model that also reads images.
+    Nested,
+    /// It was taken out of such a model, and its tensors may still have the names that they had
+    /// there.
+    Extracted,
 }
 
 /// What a family assumes where `config.json` is silent.
@@ -147,14 +163,43 @@ impl ModelConfig {
             head_dim,
             context: rope.context,
             norm_epsilon: json["rms_norm_eps"].as_f64().unwrap_or(1e-6),
+            has_centered_norms: false,
             tied: json["tie_word_embeddings"] == true,
             rope,
+            text_part: TextPart::Whole,
         })
+    }
+
+    pub fn attention_layers(&self) -> usize {
+        let is_attention = |layer: &&LayerShape| matches!(layer.mixer, MixerShape::Attention(_));
+        self.layer_shapes.iter().filter(is_attention).count()
+    }
+
+    pub fn recurrent_layers(&self) -> usize {
+        self.layers - self.attention_layers()
+    }
+
+    /// Returns the shape that all its recurrent layers have, if it has any.
+    pub fn delta_net(&self) -> Option<DeltaNetShape> {
+        self.layer_shapes
+            .iter()
+            .find_map(|layer| match layer.mixer {
+                MixerShape::DeltaNet(shape) => Some(shape),
+                MixerShape::Attention(_) => None,
+            })
     }
 
     pub fn has_experts(&self) -> bool {
         let mut layers = self.layer_shapes.iter();
         layers.any(|layer| matches!(layer.feed_forward, FeedForwardShape::Sparse(_)))
+    }
+
+    /// Returns the name that a module or a tensor has in the files that we write.
+    pub fn saved_name(&self, name: &str) -> String {
+        match self.text_part {
+            TextPart::Nested => nested(name),
+            TextPart::Whole | TextPart::Extracted => name.into(),
+        }
     }
 
     pub fn head_shape(&self) -> HeadShape {

@@ -6,9 +6,9 @@ use tch::Tensor;
 use super::layer::DecoderLayer;
 use super::lookup::WeightLookup;
 use super::names::{EMBEDDING, FINAL_NORM, HEAD};
-use super::{LoraWeights, ModelConfig, Pass};
+use super::{LayerCache, LoraWeights, ModelConfig, Pass};
 use crate::layers::rotary::Rotation;
-use crate::layers::{AttentionPlan, CacheWrite, Embedding, Linear, RmsNorm};
+use crate::layers::{AttentionPlan, Embedding, Linear, RecurrencePlan, RmsNorm};
 use crate::placement::Placement;
 use crate::tensors::Tensors;
 
@@ -67,10 +67,12 @@ impl Decoder {
         &self,
         positions: impl IntoIterator<Item = usize>,
         attention: AttentionPlan,
+        recurrence: Option<RecurrencePlan>,
     ) -> Result<Pass> {
         Ok(Pass {
             rotation: Rotation::new(&self.config.rope, positions, self.placement)?,
             attention,
+            recurrence,
         })
     }
 
@@ -91,7 +93,7 @@ impl Decoder {
         index: usize,
         hidden: &Tensor,
         pass: &Pass,
-        cache: Option<CacheWrite>,
+        cache: Option<LayerCache>,
     ) -> Result<Tensor> {
         self.layers[index].forward(hidden, pass, cache)
     }

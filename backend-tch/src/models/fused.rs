@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 use super::feed_forward::FeedForward;
 use super::layer::{DecoderLayer, Mixer};
 use super::names::{in_layer, weight_of};
-use super::{Decoder, ModelConfig, attention, feed_forward};
+use super::{Decoder, LayerShape, MixerShape, ModelConfig, attention, feed_forward};
 use crate::kernels::{AttentionInputs, HeadNormWeights, Kernels};
 use crate::layers::{HeadNorms, KeysValues, Linear, LowRank, RmsNorm, Runs};
 use crate::tensors::Tensors;
@@ -220,7 +220,11 @@ impl FusedLinear {
 impl FusedDecoder {
     /// Whether the kernels can compute this model. They know only Llama's kind of layer.
     pub fn takes(config: &ModelConfig) -> bool {
-        !config.has_experts()
+        let is_like_llama = |layer: &LayerShape| match layer.mixer {
+            MixerShape::Attention(attention) => !attention.has_gate,
+            MixerShape::DeltaNet(_) => false,
+        };
+        config.layer_shapes.iter().all(is_like_llama) && !config.has_experts()
     }
 
     /// With `is_over_base`, the decoder's weights are the base model's, after

@@ -1,16 +1,19 @@
 //! One layer of a decoder. A mixer lets each token see the earlier ones, and a feed-forward block
 //! follows. Each of the two has a norm before it, and is added to its input.
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use tch::{Kind, Tensor};
 
 use super::attention::AttentionShape;
 use super::feed_forward::{FeedForward, FeedForwardShape};
 use super::lookup::WeightLookup;
 use super::names::{in_layer, weight_of};
-use super::{LinearShape, ModelConfig};
+use super::{LinearShape, ModelConfig, delta_net};
 use crate::layers::rotary::Rotation;
-use crate::layers::{AttentionPlan, CacheWrite, RmsNorm, SelfAttention};
+use crate::layers::{
+    AttentionPlan, CacheWrite, DeltaNet, DeltaNetShape, RecurrencePlan, RecurrentStates, RmsNorm,
+    SelfAttention,
+};
 use crate::tensors::Shapes;
 
 const MIXER_NORM: &str = "input_layernorm";
@@ -25,6 +28,7 @@ pub(crate) struct LayerShape {
 #[derive(Clone, Copy)]
 pub(crate) enum MixerShape {
     Attention(AttentionShape),
+    DeltaNet(DeltaNetShape),
 }
 
 impl LayerShape {
@@ -32,6 +36,7 @@ impl LayerShape {
     pub(super) fn linears(self, config: &ModelConfig, layer: usize) -> Vec<LinearShape> {
         let mut linears = match self.mixer {
             MixerShape::Attention(shape) => shape.linears(config, layer),
+            MixerShape::DeltaNet(shape) => delta_net::linears(shape, config.hidden, layer),
         };
         linears.extend(self.feed_forward.linears(config.hidden, layer));
         linears
@@ -41,6 +46,7 @@ impl LayerShape {
     pub(super) fn other_tensors(self, config: &ModelConfig, layer: usize) -> Shapes {
         let mut shapes = match self.mixer {
             MixerShape::Attention(shape) => shape.other_tensors(config, layer),
+            MixerShape::DeltaNet(shape) => delta_net::other_tensors(shape, layer),
         };
         for norm in [MIXER_NORM, FEED_FORWARD_NORM] {
             shapes.insert(weight_of(&in_layer(layer, norm)), vec![config.hidden]);
@@ -53,6 +59,9 @@ impl LayerShape {
         let mixer = match self.mixer {
             MixerShape::Attention(shape) => {
                 Mixer::Attention(Box::new(shape.build(weights, layer)?))
+            }
+            MixerShape::DeltaNet(shape) => {
+                Mixer::DeltaNet(Box::new(delta_net::build(shape, weights, layer)?))
             }
         };
         Ok(DecoderLayer {
@@ -68,6 +77,14 @@ impl LayerShape {
 pub(crate) struct Pass {
     pub(super) rotation: Rotation,
     pub(super) attention: AttentionPlan,
+    /// Only a model with recurrent layers has one.
+    pub(super) recurrence: Option<RecurrencePlan>,
+}
+
+/// What sampling keeps for one layer.
+pub(crate) enum LayerCache<'a> {
+    KeysValues(CacheWrite<'a>),
+    States(&'a mut RecurrentStates),
 }
 
 pub(super) struct DecoderLayer {
@@ -79,6 +96,7 @@ pub(super) struct DecoderLayer {
 
 pub(super) enum Mixer {
     Attention(Box<SelfAttention>),
+    DeltaNet(Box<DeltaNet>),
 }
 
 impl DecoderLayer {
@@ -87,7 +105,7 @@ impl DecoderLayer {
         &self,
         hidden: &Tensor,
         pass: &Pass,
-        cache: Option<CacheWrite>,
+        cache: Option<LayerCache>,
     ) -> Result<Tensor> {
         let normed = self.mixer_norm.forward(hidden)?;
         let hidden = hidden.f_add(&self.mix(&normed, pass, cache)?)?;
@@ -95,15 +113,31 @@ impl DecoderLayer {
         Ok(hidden.f_add(&self.feed_forward.forward(&normed)?)?)
     }
 
-    fn mix(&self, input: &Tensor, pass: &Pass, cache: Option<CacheWrite>) -> Result<Tensor> {
-        let Mixer::Attention(attention) = &self.mixer;
-        attention.forward(input, &pass.rotation, &pass.attention, cache)
+    fn mix(&self, input: &Tensor, pass: &Pass, cache: Option<LayerCache>) -> Result<Tensor> {
+        let recurrence = || {
+            let plan = pass.recurrence.as_ref();
+            plan.context("the pass has no plan for recurrent layers")
+        };
+        match (&self.mixer, cache) {
+            (Mixer::Attention(attention), None) => {
+                attention.forward(input, &pass.rotation, &pass.attention, None)
+            }
+            (Mixer::Attention(attention), Some(LayerCache::KeysValues(cache))) => {
+                attention.forward(input, &pass.rotation, &pass.attention, Some(cache))
+            }
+            (Mixer::DeltaNet(net), None) => net.forward(input, recurrence()?, None),
+            (Mixer::DeltaNet(net), Some(LayerCache::States(states))) => {
+                net.forward(input, recurrence()?, Some(states))
+            }
+            _ => bail!("a layer was given the cache of another kind of layer"),
+        }
     }
 
     /// Lays the layer out for sampling in that precision.
     pub fn freeze(&mut self, kind: Kind) -> Result<()> {
         match &mut self.mixer {
             Mixer::Attention(attention) => attention.freeze(kind)?,
+            Mixer::DeltaNet(net) => net.freeze(kind)?,
         }
         self.feed_forward.freeze(kind)
     }

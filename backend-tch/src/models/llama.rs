@@ -20,6 +20,7 @@ pub(super) fn parse(model_type: &str, json: &Value) -> Result<ModelConfig> {
         has_qkv_bias: model_type == "qwen2" || has_attention_bias,
         has_output_bias: model_type != "qwen2" && has_attention_bias,
         has_head_norms: matches!(model_type, "qwen3" | "qwen3_moe"),
+        has_gate: false,
     });
 
     let mut layers = Vec::new();

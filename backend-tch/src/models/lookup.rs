@@ -36,8 +36,23 @@ impl WeightLookup<'_> {
         self.tensor(&weight_of(module))
     }
 
+    /// Returns a weight in f32. One that is being trained is first rounded as the sampler's copy
+    /// is.
+    pub fn widened_weight(&self, module: &str) -> Result<Tensor> {
+        let rounded = self.weight(module)?.f_to_kind(self.kind)?;
+        Ok(rounded.f_to_kind(Kind::Float)?)
+    }
+
     pub fn norm(&self, module: &str) -> Result<RmsNorm> {
         let epsilon = self.config.norm_epsilon;
+        if self.config.has_centered_norms {
+            // In bf16, adding 1 would round most of a small weight away.
+            return Ok(RmsNorm {
+                weight: self.widened_weight(module)?.f_add_scalar(1.0)?,
+                epsilon,
+                kind: Kind::Float,
+            });
+        }
         Ok(RmsNorm {
             weight: self.weight(module)?,
             epsilon,

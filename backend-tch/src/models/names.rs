@@ -14,6 +14,9 @@ pub(crate) const EXPERTS_DOWN: &str = "mlp.experts.down_proj";
 /// PEFT puts this before the name of each of the model's tensors.
 pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 
+const TEXT_PREFIX: &str = "model.";
+const NESTED_TEXT_PREFIX: &str = "model.language_model.";
+
 pub(super) fn in_layer(layer: usize, module: &str) -> String {
     format!("model.layers.{layer}.{module}")
 }
@@ -24,6 +27,25 @@ pub(crate) fn weight_of(module: &str) -> String {
         return module.into();
     }
     format!("{module}.weight")
+}
+
+/// Returns the name that a module or a tensor has in a model that also reads images.
+pub(crate) fn nested(name: &str) -> String {
+    replace_prefix(name, TEXT_PREFIX, NESTED_TEXT_PREFIX)
+}
+
+/// Undoes [`nested`], and leaves other names as they are.
+pub(crate) fn unnested(name: &str) -> String {
+    replace_prefix(name, NESTED_TEXT_PREFIX, TEXT_PREFIX)
+}
+
+fn replace_prefix(name: &str, old: &str, new: &str) -> String {
+    for outer in [PEFT_PREFIX, ""] {
+        if let Some(rest) = name.strip_prefix(&format!("{outer}{old}")) {
+            return format!("{outer}{new}{rest}");
+        }
+    }
+    name.into()
 }
 
 /// PEFT's names for the two tensors that adapt one module.

@@ -1,13 +1,14 @@
-//! Runs the decoder over a plan's tokens, and stores their keys and values in the KV cache.
+//! Runs the decoder over a plan's tokens, and stores what later tokens need in the cache.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tch::Tensor;
 
+use super::cache::Cache;
 use super::fused::FusedRunner;
 use super::prefix_tree::Slot;
 use super::scheduler::{Chunk, ChunkToken, Plan};
-use crate::layers::{AttentionPlan, CacheWrite, KeysValues, Runs};
-use crate::models::Decoder;
+use crate::layers::{AttentionPlan, CacheWrite, Continuation, KeysValues, RecurrencePlan, Runs};
+use crate::models::{Decoder, LayerCache, MixerShape};
 use crate::placement::Placement;
 
 pub(super) struct PassOutput {
@@ -43,7 +44,7 @@ pub(super) fn run_fused(
     }))
 }
 
-pub(super) fn run(decoder: &Decoder, cache: &mut [KeysValues], plan: &Plan) -> Result<PassOutput> {
+pub(super) fn run(decoder: &Decoder, cache: &mut Cache, plan: &Plan) -> Result<PassOutput> {
     // Prefill comes first. Decode follows by length of context, so that tiles need little padding.
     let mut order: Vec<_> = plan.chunks.iter().enumerate().collect();
     order.sort_by_key(|(_, chunk)| (chunk.is_decode(), chunk.context.len()));
@@ -52,24 +53,47 @@ pub(super) fn run(decoder: &Decoder, cache: &mut [KeysValues], plan: &Plan) -> R
     let mut tokens = Vec::new();
     let mut positions = Vec::new();
     let mut slots = Vec::new();
+    let mut continuations = Vec::new();
     for &(index, chunk) in &order {
         let first_position = chunk.context.len() - chunk.tokens.len();
         chunk_starts[index] = tokens.len();
         tokens.extend(&chunk.tokens);
         positions.extend(first_position..chunk.context.len());
         slots.extend(&chunk.context[first_position..]);
+        if let Some(states) = plan.states.get(index) {
+            continuations.push(Continuation {
+                tokens: chunk.tokens.len(),
+                source: states.source,
+                target: states.target,
+            });
+        }
     }
 
     let attention = plan_attention(order.iter().map(|(_, chunk)| *chunk), decoder.placement)?;
-    let pass = decoder.begin_pass(positions, attention)?;
+    let recurrence = match decoder.config.delta_net() {
+        Some(shape) => Some(RecurrencePlan::of_sequences(
+            &continuations,
+            shape,
+            decoder.placement,
+        )?),
+        None => None,
+    };
+    let pass = decoder.begin_pass(positions, attention, recurrence)?;
     let slots = decoder.placement.indices(slots)?;
     let mut hidden = decoder.embed(&tokens)?;
-    for (layer, cache) in cache.iter_mut().enumerate() {
-        let write = CacheWrite {
-            cache,
-            slots: &slots,
+    let mut keys_values = cache.keys_values.iter_mut();
+    let mut states = cache.states.iter_mut();
+    for (layer, shape) in decoder.config.layer_shapes.iter().enumerate() {
+        let cache = match shape.mixer {
+            MixerShape::Attention(_) => LayerCache::KeysValues(CacheWrite {
+                cache: keys_values.next().context("a layer has no KV cache")?,
+                slots: &slots,
+            }),
+            MixerShape::DeltaNet(_) => {
+                LayerCache::States(states.next().context("a layer has no saved states")?)
+            }
         };
-        hidden = decoder.layer(layer, &hidden, &pass, Some(write))?;
+        hidden = decoder.layer(layer, &hidden, &pass, Some(cache))?;
     }
     Ok(PassOutput {
         hidden,

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::free_slots::FreeSlots;
+use super::saved_states::SavedStates;
 
 /// An index into the KV cache, which has room there for one token.
 pub(super) type Slot = usize;
@@ -39,10 +40,12 @@ pub(super) struct PrefixTree {
     free: FreeSlots,
     /// This counts releases.
     clock: u64,
+    /// A state is forgotten when its slot is evicted.
+    pub states: SavedStates,
 }
 
 impl PrefixTree {
-    pub fn new(capacity: usize, headroom: usize) -> Self {
+    pub fn new(capacity: usize, headroom: usize, states: usize) -> Self {
         Self {
             capacity,
             headroom,
@@ -51,11 +54,12 @@ impl PrefixTree {
             evictable: BTreeMap::new(),
             free: FreeSlots::new(capacity),
             clock: 0,
+            states: SavedStates::new(states),
         }
     }
 
     pub fn clear(&mut self) {
-        *self = Self::new(self.capacity, self.headroom);
+        *self = Self::new(self.capacity, self.headroom, self.states.capacity());
     }
 
     /// How many more slots can be held.
@@ -126,6 +130,7 @@ impl PrefixTree {
         if let Some(edge) = self.nodes[slot].edge {
             self.slots.remove(&edge);
         }
+        self.states.forget(slot);
         self.free.give_back(slot);
         Some(())
     }

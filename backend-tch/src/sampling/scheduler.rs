@@ -3,10 +3,13 @@
 //! Older sequences come first. When the cache is full the youngest is preempted: it gives up its
 //! slots, and later prefills again and goes on where it was.
 
+mod recurrent;
+
 use std::collections::HashMap;
 
 use super::draw::{DrawnToken, Settings};
 use super::prefix_tree::{PrefixTree, Slot};
+use super::saved_states::StateId;
 use super::sequence::{ActiveSequence, TokenSender};
 
 /// The work of one forward pass.
@@ -14,6 +17,15 @@ use super::sequence::{ActiveSequence, TokenSender};
 pub(super) struct Plan {
     pub chunks: Vec<Chunk>,
     pub ready: Vec<Ready>,
+    /// A model with recurrent layers has one of these for each chunk.
+    pub states: Vec<StateMove>,
+}
+
+/// The saved state that a chunk starts from, and the place for the state at its end.
+#[derive(Clone, Copy)]
+pub(super) struct StateMove {
+    pub source: StateId,
+    pub target: StateId,
 }
 
 /// Consecutive tokens of one sequence that are to be computed.
@@ -26,6 +38,12 @@ pub(super) struct Chunk {
 impl Chunk {
     pub fn is_decode(&self) -> bool {
         self.tokens.len() == 1
+    }
+
+    /// The slot of the token before its first.
+    fn slot_before(&self) -> Option<Slot> {
+        let earlier = &self.context[..self.context.len() - self.tokens.len()];
+        earlier.last().copied()
     }
 }
 
@@ -65,7 +83,8 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    /// No sequence may be longer than the tree's capacity.
+    /// No sequence may be longer than the tree's capacity. If the tree saves states, it must have
+    /// room for `max_sequences` of them.
     pub fn new(tree: PrefixTree, max_sequences: usize, prefill_tokens: usize) -> Self {
         Self {
             sequences: Vec::new(),
@@ -107,25 +126,20 @@ impl Scheduler {
     /// Plans the next forward pass, and gives its tokens their slots.
     pub fn schedule(&mut self) -> Plan {
         self.retire();
+        if self.tree.states.capacity() > 0 {
+            return self.schedule_from_states();
+        }
         let tree = &mut self.tree;
         let mut builder = PlanBuilder::default();
         let mut prefill_budget = self.prefill_tokens;
         for index in 0..self.sequences.len().min(self.max_sequences) {
             let (up_to_here, younger) = self.sequences.split_at_mut(index + 1);
             let sequence = &mut up_to_here[index];
-            let is_starting = !sequence.is_running();
-            sequence.hold_cached_prefix(tree);
-            let cached = sequence.slots.len();
-            let uncached = sequence.uncached_tokens();
-
-            // Starting a prefill that cannot finish would only take slots from others.
-            if is_starting
-                && uncached > tree.available()
-                && !younger.iter().any(ActiveSequence::is_running)
-            {
-                sequence.release_slots(tree);
+            if !take_cached_prefix(sequence, younger, tree) {
                 break;
             }
+            let cached = sequence.slots.len();
+            let uncached = sequence.uncached_tokens();
 
             let is_decode = uncached == 1;
             let wanted = if is_decode {
@@ -228,9 +242,31 @@ impl Scheduler {
     /// Removes the sequences that are over. Their tokens stay cached until the slots are needed.
     fn retire(&mut self) {
         for sequence in self.sequences.extract_if(.., |sequence| sequence.is_over()) {
+            if let Some(&last) = sequence.slots.last() {
+                self.tree.states.make_checkpoint(last);
+            }
             self.tree.release(sequence.slots);
         }
     }
+}
+
+/// Holds what the cache has of a sequence. Returns false if the sequence must wait for room.
+fn take_cached_prefix(
+    sequence: &mut ActiveSequence,
+    younger: &[ActiveSequence],
+    tree: &mut PrefixTree,
+) -> bool {
+    let is_starting = !sequence.is_running();
+    sequence.hold_cached_prefix(tree);
+    // Starting a prefill that cannot finish would only take slots from others.
+    if is_starting
+        && sequence.uncached_tokens() > tree.available()
+        && !younger.iter().any(ActiveSequence::is_running)
+    {
+        sequence.release_slots(tree);
+        return false;
+    }
+    true
 }
 
 /// Preempts sequences, from the last one back, until `wanted` slots are available.

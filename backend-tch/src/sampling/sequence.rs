@@ -14,6 +14,7 @@ pub(crate) type TokenSender = tokio::sync::mpsc::UnboundedSender<anyhow::Result<
 pub(super) struct ActiveSequence {
     /// The prompt, and then what was sampled.
     pub tokens: Vec<u32>,
+    pub prompt_length: usize,
     /// The cache slots of the first tokens. It is empty before prefill and after preemption.
     pub slots: Vec<Slot>,
     /// How many more tokens may be sampled. It is 0 once the sequence has ended.
@@ -33,6 +34,7 @@ impl ActiveSequence {
         sender: TokenSender,
     ) -> Self {
         Self {
+            prompt_length: request.prompt.len(),
             tokens: request.prompt,
             slots: Vec::new(),
             tokens_left: request.max_tokens,

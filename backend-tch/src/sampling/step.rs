@@ -5,19 +5,19 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
+use super::cache::Cache;
 use super::draw::{self, Draw};
 use super::fused::FusedRunner;
 use super::pass::{self, PassOutput};
 use super::scheduler::{Ready, Scheduler};
 use super::sequence::ActiveSequence;
 use crate::counters::TOKENS_COMPUTED;
-use crate::layers::KeysValues;
 use crate::models::Decoder;
 
 pub(super) fn run(
     decoder: &Decoder,
     fused: Option<&mut FusedRunner>,
-    cache: &mut [KeysValues],
+    cache: &mut Cache,
     scheduler: &mut Scheduler,
     version: Option<i64>,
 ) -> Result<()> {
@@ -29,7 +29,7 @@ pub(super) fn run(
     TOKENS_COMPUTED.fetch_add(tokens, Ordering::Relaxed);
 
     let fused_output = match fused {
-        Some(runner) => pass::run_fused(runner, decoder.placement, cache, &plan)?,
+        Some(runner) => pass::run_fused(runner, decoder.placement, &cache.keys_values, &plan)?,
         None => None,
     };
     let output = match fused_output {

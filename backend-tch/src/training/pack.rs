@@ -4,8 +4,9 @@
 use anyhow::Result;
 use rllm_trainer_core::Row;
 
-use crate::layers::AttentionPlan;
+use crate::layers::{AttentionPlan, RecurrencePlan};
 use crate::memory::{Activations, PassSize};
+use crate::models::ModelConfig;
 use crate::placement::Placement;
 
 /// A pack may grow to this many times the budget, to keep rows with a long shared prefix together.
@@ -20,6 +21,8 @@ pub(crate) struct Pack {
     parents: Vec<Option<usize>>,
     /// The lengths of all paths from a root to a leaf, added up.
     keys: usize,
+    /// The number of those paths.
+    branches: usize,
     /// These are sorted by node.
     pub(super) targets: Vec<PackedTarget>,
 }
@@ -48,6 +51,7 @@ impl SortedRow<'_> {
         PassSize {
             tokens: self.tokens.len() - self.shared,
             keys: self.tokens.len(),
+            branches: 1,
         }
     }
 
@@ -138,6 +142,7 @@ impl Pack {
     fn extend_path(&mut self, path: &mut Vec<usize>, tokens: &[u32]) {
         let starts_a_branch = path.last().is_none_or(|node| node + 1 < self.tokens.len());
         self.keys += tokens.len() - if starts_a_branch { 0 } else { path.len() };
+        self.branches += usize::from(starts_a_branch);
         for (position, token) in tokens.iter().enumerate().skip(path.len()) {
             self.parents.push(path.last().copied());
             path.push(self.tokens.len());
@@ -169,6 +174,7 @@ impl Pack {
         PassSize {
             tokens: self.tokens.len(),
             keys: self.keys,
+            branches: self.branches,
         }
     }
 
@@ -203,6 +209,22 @@ impl Pack {
             attention.push_tree(queries, &keys, seen_until.collect())?;
         }
         Ok(attention)
+    }
+
+    /// Plans recurrent layers, if the model has any. Each node goes on from its parent's state.
+    pub fn recurrence(
+        &self,
+        model: &ModelConfig,
+        placement: Placement,
+    ) -> Result<Option<RecurrencePlan>> {
+        match model.delta_net() {
+            Some(shape) => Ok(Some(RecurrencePlan::of_tree(
+                &self.parents,
+                shape,
+                placement,
+            )?)),
+            None => Ok(None),
+        }
     }
 
     /// Returns, for each node, the first later one that does not descend from it. In depth-first

@@ -68,9 +68,13 @@ impl Scorer<'_> {
     /// Returns the pack's embeddings, `[tokens, hidden]`, and what its layers share.
     fn begin(&self) -> Result<(Tensor, Pass)> {
         let attention = self.pack.attention(self.decoder.placement)?;
+        let recurrence = self
+            .pack
+            .recurrence(&self.decoder.config, self.decoder.placement)?;
         let embedded = self.decoder.embed(&self.pack.tokens)?;
         let positions = self.pack.positions.iter().copied();
-        Ok((embedded, self.decoder.begin_pass(positions, attention)?))
+        let pass = self.decoder.begin_pass(positions, attention, recurrence)?;
+        Ok((embedded, pass))
     }
 
     fn run_layers(&self, mut hidden: Tensor, pass: &Pass) -> Result<Tensor> {

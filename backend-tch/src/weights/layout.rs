@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rllm_trainer_core::internal::Lora;
 use serde_json::{Map, Value, json};
 
-use crate::models::{EMBEDDING, HEAD, LinearRole, LoraNames, ModelConfig, weight_of};
+use crate::models::{EMBEDDING, HEAD, LinearRole, LoraNames, ModelConfig, TextPart, weight_of};
 use crate::tensors::Shapes;
 
 /// The default adapts nothing.
@@ -116,7 +116,7 @@ impl Layout {
         let mut modules = Vec::new();
         let mut parameters = Vec::new();
         for (name, module) in &self.modules {
-            let name = target_name(name, module.role);
+            let name = config.saved_name(&target_name(name, module.role));
             if module.rank != rank {
                 rank_pattern.insert(name.clone(), module.rank.into());
             }
@@ -129,8 +129,9 @@ impl Layout {
                 modules.push(name);
             }
         }
-        // With short names, PEFT would take `up_proj` for the experts too.
-        if !config.has_experts() {
+        // With short names, PEFT would take `up_proj` for the experts too. And over the text part
+        // alone of a nested model it would load no tensor, where whole names make it refuse.
+        if config.text_part != TextPart::Nested && !config.has_experts() {
             modules = self.short_target_modules(config);
         }
 

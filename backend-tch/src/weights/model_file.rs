@@ -1,13 +1,58 @@
 //! Translates between a model's tensors as we name them and as its files hold them.
 //!
-//! A file may hold each expert's weights separately.
+//! A file may nest the text part beside other parts, and may hold each expert's weights separately.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
-use crate::models::{EXPERTS_DOWN, EXPERTS_GATE_AND_UP, ModelConfig};
+use crate::models::{
+    EXPERTS_DOWN, EXPERTS_GATE_AND_UP, ModelConfig, TextPart, stays_in_f32, unnested,
+};
 use crate::placement::Placement;
 use crate::tensors::{self, Index, Stored, Tensors};
+
+/// The parts of Qwen3.5 that read images and that draft tokens.
+const OTHER_PARTS: [&str; 2] = ["model.visual.", "mtp."];
+
+/// Takes out the tensors that sampling and training on text do not use.
+pub(super) fn take_other_parts(stored: &mut Index, config: &ModelConfig) -> Result<Index> {
+    if config.text_part == TextPart::Whole {
+        return Ok(Index::new());
+    }
+    let is_other = |name: &str| OTHER_PARTS.iter().any(|part| name.starts_with(part));
+    let others: Index = stored.extract_if(.., |name, _| is_other(name)).collect();
+    // One that cannot be read must not first show when a checkpoint is saved.
+    for tensor in others.values() {
+        tensor.check(&tensor.shape)?;
+    }
+    Ok(others)
+}
+
+/// Gives the tensors of a model or of an adapter our names.
+pub(super) fn with_our_names(stored: Index, config: &ModelConfig) -> Result<Index> {
+    if config.text_part == TextPart::Whole {
+        return Ok(stored);
+    }
+    let mut renamed = Index::new();
+    for (name, tensor) in stored {
+        let name = unnested(&name);
+        ensure!(
+            !renamed.contains_key(&name),
+            "it holds {name} both with and without `language_model`"
+        );
+        renamed.insert(name, tensor);
+    }
+    Ok(renamed)
+}
+
+/// Gives the tensors of a model or of an adapter the names that its file must have.
+pub(super) fn with_saved_names(tensors: Tensors, config: &ModelConfig) -> Tensors {
+    let mut renamed = Tensors::new();
+    for (name, tensor) in tensors {
+        renamed.insert(config.saved_name(&name), tensor);
+    }
+    renamed
+}
 
 pub(super) fn has_separate_experts(stored: &Index) -> bool {
     stored.keys().any(|name| name.contains(".mlp.experts.0."))
@@ -80,6 +125,11 @@ pub(super) fn read(stored: &Index, config: &ModelConfig, placement: Placement) -
 
     let is_redundant = |name: &str| config.is_redundant(name);
     model.extend(tensors::read(&stored, &shapes, is_redundant, placement)?);
+    for (name, tensor) in &stored {
+        if stays_in_f32(name) {
+            model.insert(name.clone(), tensor.read(placement.in_f32())?);
+        }
+    }
     Ok(model)
 }
 

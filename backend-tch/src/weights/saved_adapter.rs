@@ -9,7 +9,7 @@ use super::layout::{Adapted, Layout, target_name};
 use super::model_file;
 use crate::models::{
     EMBEDDING, EXPERTS_DOWN, EXPERTS_GATE_AND_UP, HEAD, LinearRole, LoraNames, ModelConfig,
-    PEFT_PREFIX, weight_of,
+    PEFT_PREFIX, nested, unnested, weight_of,
 };
 use crate::tensors::{self, Index, Stored};
 
@@ -25,6 +25,8 @@ pub(crate) struct SavedAdapter {
     /// to it.
     saved_embeddings: Index,
     keeps_tying: bool,
+    /// Whether it was made over a model that also reads images, and not over its text part alone.
+    is_nested: bool,
     /// The modules that the settings target but the file has no tensors for.
     pub unfilled_targets: Vec<String>,
 }
@@ -44,10 +46,12 @@ impl SavedAdapter {
     }
 
     fn sort_tensors(
-        mut stored: Index,
+        stored: Index,
         settings: &AdapterSettings,
         config: &ModelConfig,
     ) -> Result<Self> {
+        let is_nested = stored.keys().any(|name| unnested(name) != *name);
+        let mut stored = model_file::with_our_names(stored, config)?;
         ensure!(
             !model_file::has_separate_experts(&stored),
             "it has tensors for each expert separately, as under `transformers` 4; load it with \
@@ -65,6 +69,7 @@ impl SavedAdapter {
             saved_modules: Index::new(),
             saved_embeddings: Index::new(),
             keeps_tying: settings.keeps_tying,
+            is_nested,
             unfilled_targets: Vec::new(),
         };
         adapter.take_low_rank(&mut stored, settings, &config)?;
@@ -78,6 +83,15 @@ impl SavedAdapter {
         Ok(adapter)
     }
 
+    /// Returns the name that a module has in the adapter's settings.
+    fn in_settings(&self, module: &str) -> String {
+        if self.is_nested {
+            nested(module)
+        } else {
+            module.into()
+        }
+    }
+
     fn take_low_rank(
         &mut self,
         stored: &mut Index,
@@ -89,7 +103,7 @@ impl SavedAdapter {
         for module in config.adaptable_modules() {
             let name = module.name;
             let LoraNames { down, up } = LoraNames::of(&name);
-            let target = target_name(&name, module.role);
+            let target = self.in_settings(&target_name(&name, module.role));
             let is_target = if module.role.is_parameter() {
                 Some(settings.targets_parameter(&target))
             } else {
@@ -130,7 +144,7 @@ impl SavedAdapter {
     /// adapted.
     fn check_experts(&self, settings: &AdapterSettings, config: &ModelConfig) -> Result<()> {
         for module in config.adaptable_modules() {
-            let gate_and_up = module.name;
+            let gate_and_up = self.in_settings(&module.name);
             let Some(layer) = gate_and_up.strip_suffix(EXPERTS_GATE_AND_UP) else {
                 continue;
             };
@@ -152,7 +166,7 @@ impl SavedAdapter {
     ) -> Result<()> {
         for (name, shape) in config.shapes() {
             let (module, part) = name.rsplit_once('.').unwrap_or_default();
-            if !settings.saves(module) {
+            if !settings.saves(&self.in_settings(module)) {
                 continue;
             }
             ensure!(

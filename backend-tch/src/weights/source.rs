@@ -9,7 +9,7 @@ use rllm_trainer_core::internal::{ADAPTER_SETTINGS, ADAPTER_WEIGHTS};
 use serde_json::Value;
 
 use super::{Parameters, SavedAdapter, model_file};
-use crate::models::{EMBEDDING, HEAD, ModelConfig, PEFT_PREFIX, weight_of};
+use crate::models::{EMBEDDING, HEAD, ModelConfig, PEFT_PREFIX, TextPart, weight_of};
 use crate::placement::Placement;
 use crate::tensors::{self, Index, Tensors};
 
@@ -29,6 +29,9 @@ pub(crate) struct ModelSource {
     pub config: ModelConfig,
     /// The model's tensors, with the adapter's replacements in place.
     stored: Index,
+    /// The tensors of parts that we do not run, such as a vision tower. A saved model takes them
+    /// along.
+    other_parts: Index,
     side_files: SideFiles,
     /// Whether `config.json` ties the head to the embedding, though the files hold another head.
     pub has_false_tie: bool,
@@ -46,9 +49,12 @@ impl ModelSource {
         weight_files: &[PathBuf],
         side_files: SideFiles,
     ) -> Result<Self> {
+        let mut stored = tensors::index(weight_files)?;
+        let other_parts = model_file::take_other_parts(&mut stored, &config)?;
         let mut source = Self {
             name: name.into(),
-            stored: tensors::index(weight_files)?,
+            stored: model_file::with_our_names(stored, &config)?,
+            other_parts,
             config,
             side_files,
             has_false_tie: false,
@@ -155,6 +161,13 @@ impl ModelSource {
         }
     }
 
+    /// Lists the tensors of a file that we have saved, under our names.
+    pub(super) fn index(&self, file: &Path) -> Result<Index> {
+        let mut stored = tensors::index(&[file.into()])?;
+        model_file::take_other_parts(&mut stored, &self.config)?;
+        model_file::with_our_names(stored, &self.config)
+    }
+
     /// Reads the model's tensors.
     pub(super) fn read(&self, placement: Placement) -> Result<Tensors> {
         self.read_from(&self.stored, placement)
@@ -176,17 +189,29 @@ impl ModelSource {
         if model_file::has_separate_experts(&self.stored) {
             weights = model_file::separate_experts(weights)?;
         }
+        let mut weights = model_file::with_saved_names(weights, &self.config);
+        for (name, stored) in &self.other_parts {
+            weights.insert(name.clone(), stored.read_as_stored()?);
+        }
         tensors::save(&folder.join(MODEL_FILE), &weights)
     }
 
     fn saved_config(&self) -> Result<Vec<u8>> {
         let mut config = self.side_files.config.clone();
-        // `transformers` loads in the precision named here, and the original's would round the
-        // training away.
-        config["dtype"] = "float32".into();
-        config["torch_dtype"] = "float32".into();
-        config["tie_word_embeddings"] = self.config.tied.into();
-        config["vocab_size"] = self.config.vocabulary.into();
+        let update = |settings: &mut Value| {
+            // `transformers` loads in the precision named here, and the original's would round the
+            // training away.
+            settings["dtype"] = "float32".into();
+            settings["torch_dtype"] = "float32".into();
+            settings["tie_word_embeddings"] = self.config.tied.into();
+        };
+        update(&mut config);
+        let text = match self.config.text_part {
+            TextPart::Nested => &mut config["text_config"],
+            TextPart::Whole | TextPart::Extracted => &mut config,
+        };
+        update(text);
+        text["vocab_size"] = self.config.vocabulary.into();
         Ok(serde_json::to_vec_pretty(&config)?)
     }
 
@@ -199,7 +224,7 @@ impl ModelSource {
             let peft_name = if adapter.layout.adapts(module) {
                 format!("{PEFT_PREFIX}{module}.base_layer.{part}")
             } else {
-                modules_to_save.insert(module);
+                modules_to_save.insert(self.config.saved_name(module));
                 format!("{PEFT_PREFIX}{name}")
             };
             weights.insert(peft_name, stored.read_as_stored()?);
@@ -216,6 +241,7 @@ impl ModelSource {
         }
         let settings = serde_json::to_vec_pretty(&settings)?;
         std::fs::write(folder.join(ADAPTER_SETTINGS), settings)?;
+        let weights = model_file::with_saved_names(weights, &self.config);
         tensors::save(&folder.join(ADAPTER_WEIGHTS), &weights)
     }
 

@@ -100,7 +100,7 @@ impl Modules {
             None => Self::Unstated,
             Some(OneOrList::List(endings)) => Self::Endings(endings),
             Some(OneOrList::One(word)) if word == "all-linear" => {
-                Self::Matching(Pattern::new(r"model\.layers\..*")?)
+                Self::Matching(Pattern::new(r"model\.(language_model\.)?layers\..*")?)
             }
             Some(OneOrList::One(pattern)) => Self::Matching(Pattern::new(&pattern)?),
         })

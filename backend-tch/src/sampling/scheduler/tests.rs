@@ -10,6 +10,8 @@ use super::*;
 struct Simulation {
     scheduler: Scheduler,
     cache: Vec<u64>,
+    /// A state is a hash of all tokens so far. The last is that of no tokens.
+    states: Vec<u64>,
     /// With 0, there are no bursts.
     burst_steps: usize,
     /// The cache is taken away at this step.
@@ -21,15 +23,40 @@ struct Simulation {
 
 impl Simulation {
     fn new(slots: usize, max_sequences: usize, prefill_tokens: usize, burst_steps: usize) -> Self {
-        let tree = PrefixTree::new(slots, slots / 2);
+        let tree = PrefixTree::new(slots, slots / 2, 0);
         let scheduler = Scheduler::new(tree, max_sequences, prefill_tokens);
         Self {
             scheduler,
             cache: vec![0; slots],
+            states: Vec::new(),
             burst_steps,
             interruption: usize::MAX,
             computed: 0,
             most_breaks: 0,
+        }
+    }
+
+    /// Simulates a model that also has recurrent layers.
+    fn recurrent(slots: usize, states: usize, max_sequences: usize, prefill_tokens: usize) -> Self {
+        let tree = PrefixTree::new(slots, slots / 2, states);
+        Self {
+            scheduler: Scheduler::new(tree, max_sequences, prefill_tokens),
+            states: vec![0; states + 1],
+            ..Self::new(slots, max_sequences, prefill_tokens, 0)
+        }
+    }
+
+    /// Checks that each chunk starts from the state of the tokens before it, and saves its last.
+    fn carry_states(&mut self, plan: &Plan) {
+        let mut saved = Vec::new();
+        for (chunk, states) in plan.chunks.iter().zip(&plan.states) {
+            // A slot's hash covers all tokens up to it, so it serves as their state.
+            let expected = chunk.slot_before().map_or(0, |slot| self.cache[slot]);
+            assert_eq!(self.states[states.source], expected);
+            saved.push((states.target, self.cache[*chunk.context.last().unwrap()]));
+        }
+        for (target, state) in saved {
+            self.states[target] = state;
         }
     }
 
@@ -85,6 +112,7 @@ impl Simulation {
                 self.compute(*token, &context[..=start + offset]);
             }
         }
+        self.carry_states(&plan);
         let mut drawn = Vec::new();
         for ready in &plan.ready {
             let Chunk { tokens, context } = &plan.chunks[ready.last_token.chunk];
@@ -110,6 +138,7 @@ impl Simulation {
             if step == self.interruption {
                 self.scheduler.preempt_all();
                 self.cache.fill(0);
+                self.states.fill(0);
             }
             match self.begin_burst() {
                 Some(lanes) => self.burst(lanes),
@@ -214,4 +243,86 @@ fn with_headroom_sessions_that_grow_side_by_side_keep_their_slots_together() {
         }
     }
     assert!(simulation.most_breaks <= 2, "{}", simulation.most_breaks);
+}
+
+#[test]
+fn with_states_a_group_shares_its_prompt_and_a_latecomer_computes_only_the_end_of_it() {
+    let mut simulation = Simulation::recurrent(4096, 16, 8, 64);
+    let prompt = Vec::from_iter(0..200);
+    simulation.replies(&vec![prompt.clone(); 8], &[]);
+    assert_eq!(simulation.computed, 200 + 5);
+    simulation.computed = 0;
+    simulation.replies(&[prompt], &[]);
+    assert_eq!(simulation.computed, 8 + 5);
+}
+
+#[test]
+fn with_states_each_token_of_eight_sessions_is_computed_once() {
+    let mut simulation = Simulation::recurrent(4096, 16, 8, 64);
+    let mut sessions = Vec::from_iter((0..8).map(|session| vec![100 + session]));
+    for _ in 0..8 {
+        for session in &mut sessions {
+            session.extend(0..40);
+        }
+        let replies = simulation.replies(&sessions, &[]);
+        for (session, reply) in sessions.iter_mut().zip(replies) {
+            session.extend(reply);
+        }
+    }
+    assert_eq!(simulation.computed, 8 * (sessions[0].len() - 1));
+}
+
+#[test]
+fn with_states_a_template_that_drops_the_thinking_costs_a_few_tokens_a_turn() {
+    const THINK: [u32; 2] = [50, 51];
+    let mut simulation = Simulation::recurrent(4096, 4, 2, 64);
+    let mut history = Vec::new();
+    for _ in 0..8 {
+        history.extend(0..100);
+        simulation.replies(&[[&history[..], &THINK].concat()], &[]);
+    }
+    assert_eq!(simulation.computed, 8 * (100 + 2 + 5) + 7 * 6);
+}
+
+#[test]
+fn with_states_an_opening_that_many_prompts_share_is_computed_twice() {
+    let mut simulation = Simulation::recurrent(4096, 32, 16, 4096);
+    let prompts = Vec::from_iter((0..16).map(|task| (0..500).chain([task; 30]).collect()));
+    simulation.replies(&prompts, &[]);
+    assert_eq!(simulation.computed, 2 * 500 + 16 * (30 + 5));
+}
+
+#[test]
+fn few_states_a_small_cache_and_losing_the_cache_change_no_reply() {
+    for seed in 0..300 {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let sequences = random.random_range(1..8);
+        let mut cramped = Simulation {
+            interruption: random.random_range(0..60),
+            ..Simulation::recurrent(
+                random.random_range(110..400),
+                sequences + random.random_range(0..6),
+                sequences,
+                random.random_range(1..90),
+            )
+        };
+        // Each prompt goes on from a part of an earlier conversation.
+        let mut conversations: Vec<Vec<u32>> = vec![Vec::new()];
+        for _ in 0..3 {
+            let mut prompts = Vec::new();
+            for _ in 0..8 {
+                let mut prompt = conversations[random.random_range(0..conversations.len())].clone();
+                prompt.truncate(random.random_range(0..64));
+                let added = random.random_range(usize::from(prompt.is_empty())..40);
+                prompt.extend(vec![random.random_range(0..2); added]);
+                prompts.push(prompt);
+            }
+            let replies = cramped.replies(&prompts, &[0]);
+            let expected = Simulation::new(4096, 256, 4096, 0).replies(&prompts, &[0]);
+            assert_eq!(replies, expected, "seed {seed}");
+            for (prompt, reply) in prompts.into_iter().zip(replies) {
+                conversations.push([prompt, reply].concat());
+            }
+        }
+    }
 }
