@@ -25,7 +25,7 @@ const TRL_PEER: &str = include_str!("../benches/trl_peer.py");
 
 #[derive(Args)]
 pub(crate) struct Bench {
-    /// tiny, smollm2-135m, qwen2.5-1.5b or qwen3-8b
+    /// tiny, smollm2-135m, qwen3.5-0.8b, qwen2.5-1.5b or qwen3-8b
     #[arg(long, default_value = "qwen2.5-1.5b")]
     shape: String,
     /// Tasks in a step

@@ -65,6 +65,19 @@ fn known_shape(name: &str) -> Result<Shape> {
             vocabulary: 49_152,
             tied: true,
         },
+        // Its recurrent layers have the default sizes, apart from what `settings` adds.
+        "qwen3.5-0.8b" => Shape {
+            model_type: "qwen3_5_text",
+            class: "Qwen3_5ForCausalLM",
+            layers: 24,
+            hidden: 1024,
+            intermediate: 3584,
+            heads: 8,
+            kv_heads: 2,
+            head_dim: 256,
+            vocabulary: 248_320,
+            tied: true,
+        },
         "qwen2.5-1.5b" => Shape {
             model_type: "qwen2",
             class: "Qwen2ForCausalLM",
@@ -89,14 +102,17 @@ fn known_shape(name: &str) -> Result<Shape> {
             vocabulary: 151_936,
             tied: false,
         },
-        _ => bail!("there is no shape `{name}`; use tiny, smollm2-135m, qwen2.5-1.5b or qwen3-8b"),
+        _ => bail!(
+            "there is no shape `{name}`; use tiny, smollm2-135m, qwen3.5-0.8b, qwen2.5-1.5b or \
+             qwen3-8b"
+        ),
     })
 }
 
 /// Returns the `config.json` of the shape with that name.
 pub(crate) fn settings(name: &str) -> Result<Value> {
     let shape = known_shape(name)?;
-    Ok(json!({
+    let mut settings = json!({
         "architectures": [shape.class],
         "model_type": shape.model_type,
         "num_hidden_layers": shape.layers,
@@ -112,7 +128,11 @@ pub(crate) fn settings(name: &str) -> Result<Value> {
         "rms_norm_eps": 1e-6,
         "bos_token_id": null,
         "eos_token_id": shape.vocabulary - 1,
-    }))
+    });
+    if name == "qwen3.5-0.8b" {
+        settings["linear_num_value_heads"] = 16.into();
+    }
+    Ok(settings)
 }
 
 /// Returns how many words the model of that shape has. Its last token is none.

@@ -102,8 +102,13 @@ pub fn update_operations(shape: &str, size: &UpdateSize) -> Result<f64> {
         per_token += per_weight * (linear.inputs * linear.outputs) as usize;
         per_token += 6 * size.lora_rank.unwrap_or(0) * (linear.inputs + linear.outputs) as usize;
     }
+    if let Some(shape) = model.delta_net() {
+        // A token meets each memory in three products forward, and in six backward.
+        let memory = (shape.key_dim * shape.value_width()) as usize;
+        per_token += 18 * memory * model.recurrent_layers();
+    }
     // A query and a key meet in two products forward, and in four backward.
-    let per_pair = 12 * model.layers * (model.heads * model.head_dim) as usize;
+    let per_pair = 12 * model.attention_layers() * (model.heads * model.head_dim) as usize;
     let up_to = |tokens: usize| {
         (per_token * tokens) as f64 + per_pair as f64 * (tokens * tokens / 2) as f64
     };
