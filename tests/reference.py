@@ -1,15 +1,28 @@
 """A training step computed again with transformers, peft and PyTorch, one call at a time and with nothing shared."""
 
+import json
+from pathlib import Path
+
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+
+def load_whole(model, **options):
+    """Loads a model with all its parts, and fails if its files have too many tensors or too few."""
+    settings = Path(model) / "config.json"
+    reads_images = settings.exists() and "vision_config" in json.loads(settings.read_text())
+    kind = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
+    loaded, report = kind.from_pretrained(model, output_loading_info=True, **options)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return loaded
 
 
 def load(model, checkpoint=None, dtype=torch.float32):
     if checkpoint and not (checkpoint / "adapter_config.json").exists():
-        return AutoModelForCausalLM.from_pretrained(checkpoint)
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        return load_whole(checkpoint)
+    base = load_whole(model, dtype=dtype)
     return PeftModel.from_pretrained(base, checkpoint, is_trainable=True) if checkpoint else base
 
 
@@ -39,7 +52,9 @@ def largest_gap_under_named_versions(run, temperature=1.0):
 
 
 def trained_parameters(model):
-    return {name.replace(".default", ""): it for name, it in model.named_parameters() if it.requires_grad}
+    """The parameters of the text part, under the names that the optimizer's file has for them."""
+    trained = {name: it for name, it in model.named_parameters() if it.requires_grad and ".visual." not in name}
+    return {name.replace(".default", "").replace(".language_model", ""): it for name, it in trained.items()}
 
 
 def saved_weights(checkpoint):

@@ -1,10 +1,11 @@
 """Tiny random models of each supported architecture, saved by transformers."""
 
+import copy
 import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen2Config, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -18,6 +19,33 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 256}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+HYBRID_EXPERTS = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+# Each has its `model_type`, and its settings beside the common ones.
+ARCHITECTURES = {
+    "llama": ("llama", {"rope_parameters": {**LLAMA3_ROPE, "rope_theta": 500.0}}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3_yarn": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        EXPERTS | {"head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    ),
+    "qwen3_5": ("qwen3_5", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", HYBRID_EXPERTS),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", HYBRID_EXPERTS | {"rope_parameters": YARN}),
+}
 
 
 def make_tokenizer():
@@ -30,7 +58,7 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE)
 
 
-def make_model(architecture, folder):
+def make_model(architecture, folder, **changes):
     tokenizer = make_tokenizer()
     shape = {
         "vocab_size": len(tokenizer),
@@ -44,18 +72,25 @@ def make_model(architecture, folder):
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
     }
-    config = {
-        "llama": lambda: LlamaConfig(**shape, rope_parameters={**LLAMA3_ROPE, "rope_theta": 500.0}),
-        "qwen2": lambda: Qwen2Config(**shape, tie_word_embeddings=True),
-        "qwen3": lambda: Qwen3Config(**shape, head_dim=32),
-    }[architecture]()
+    model_type, settings = ARCHITECTURES[architecture]
+    settings = copy.deepcopy(shape | settings | changes)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    if model_type in ("qwen3_5", "qwen3_5_moe"):
+        is_tied = settings.get("tie_word_embeddings", False)
+        config = AutoConfig.for_model(
+            model_type, text_config=settings, vision_config=VISION, tie_word_embeddings=is_tied
+        )
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
-        # Biases start at 0 and norms at 1, where forgetting them would go unnoticed.
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            # Biases start at 0 and norms at 1, where forgetting them would go unnoticed.
             if parameter.dim() == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
+            # At the start every head forgets within a few tokens, where a wrong state would go unnoticed too.
+            if name.endswith("A_log"):
+                parameter.copy_(torch.linspace(-6, 2, len(parameter)))
     model.save_pretrained(folder, max_shard_size="100KB" if architecture == "qwen3" else "1GB")
     tokenizer.save_pretrained(folder)
     if architecture == "llama":
