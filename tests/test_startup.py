@@ -46,7 +46,7 @@ def test_a_mistake_is_one_line(run, overrides, flags, cause):
     ("change", "cause"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"intermediate_size": 96}, "shape"),
         ({"num_hidden_layers": 3}, "missing"),
