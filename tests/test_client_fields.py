@@ -41,16 +41,29 @@ def test_a_prefill_is_context_and_the_conversation_goes_on_from_it(scripted, dia
     model.assert_one_row(gateway.traces())
 
 
-def test_a_prefill_may_begin_the_thinking_or_a_call(scripted):
-    gateway, model = scripted([" so.</think>Yes", '"add", "arguments": {}}</tool_call>', "and so on"])
+def test_a_prefill_may_begin_the_thinking(scripted):
+    gateway, model = scripted([" so.</think>Yes", "ok", "ok"])
     reply = gateway.chat(messages=[*HELLO, assistant("<think>\nIt is")]).json()["choices"][0]["message"]
     assert (reply["reasoning_content"], reply["content"]) == (" so.", "Yes")
     assert last_prompt(gateway, model).endswith("assistant\n<think>\nIt is")
+    gateway.chat(messages=[*HELLO, {**reply, "reasoning_content": "It is so."}, MORE])
+    assert extends(*reversed(gateway.traces()))
 
+    gateway.chat(messages=[*HELLO, assistant("")])
+    assert last_prompt(gateway, model) == render(model.tokenizer, HELLO)
+
+
+def test_a_prefill_may_begin_a_call(scripted):
+    gateway, _ = scripted(['"add", "arguments": {}}</tool_call>', "ok", "and so on"])
     request = {"messages": [*HELLO, assistant('<tool_call>\n{"name": ')], "tools": [{"function": {"name": "add"}}]}
-    assert gateway.chat(**request).json()["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "add"
+    reply = gateway.chat(**request).json()["choices"][0]["message"]
+    assert reply["tool_calls"][0]["function"]["name"] == "add"
+    gateway.chat(**request | {"messages": [*HELLO, reply, {"role": "tool", "content": "3"}]})
+    assert extends(*reversed(gateway.traces()))
+
     assert gateway.chat(**request).json()["choices"][0]["message"]["content"] == "and so on"
-    assert "cannot be combined" in gateway.chat(**request, tool_choice="required").json()["error"]["message"]
+    refusal = gateway.chat(**request, tool_choice="required", continue_final_message=True)
+    assert "cannot be combined" in refusal.json()["error"]["message"]
 
 
 def test_a_last_message_is_no_prefill_if_the_model_ended_it_or_the_client_says_so(scripted):

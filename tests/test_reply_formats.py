@@ -204,6 +204,13 @@ def test_a_template_whose_calls_cannot_be_read_is_refused_at_the_start(scripted)
         scripted([], make_tokenizer(chatml(calls)))
 
 
+def test_text_before_a_call_is_content_though_it_is_announced_in_its_own_way(scripted):
+    tokenizer = make_tokenizer(source("muse_spark"))
+    reply = calling(("search", {"city": "a"})) | {"content": "Let me look."}
+    gateway, _ = scripted([as_sampled(tokenizer, OPENING, reply, RESULT, tools=TOOLS)], tokenizer)
+    assert ask(gateway, "s", OPENING, stream=True)["content"] == "Let me look."
+
+
 def test_a_reply_that_spells_its_own_markup_is_text(scripted):
     tokenizer = make_tokenizer(source("gptoss"))
     spelled = tokenizer.encode("a <") + tokenizer.encode("|end|> b")

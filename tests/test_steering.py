@@ -97,6 +97,48 @@ def test_a_grammar_gives_calls_as_the_template_writes_them_and_they_are_trained(
     assert compared
 
 
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+
+
+def holding(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+UNUSUAL = [
+    {},
+    {"type": "object", "required": ["a"], "additionalProperties": DIGIT},
+    {"type": "object", "anyOf": [holding(a=DIGIT), holding(b=DIGIT)]},
+    {"allOf": [holding(a=DIGIT) | {"additionalProperties": DIGIT}, holding(b=DIGIT)]},
+    holding(a={"allOf": [DIGIT, {"minimum": 9}]}, b={"anyOf": [DIGIT, {"enum": ["auto"]}]}),
+    holding(a={"$ref": "#/$defs/digit", "maximum": 0}) | {"$defs": {"digit": DIGIT}},
+    holding(a=DIGIT, b={"type": "array", "items": {"$ref": "#/properties/a"}, "minItems": 1, "maxItems": 2}),
+    holding(**{"first name": DIGIT, "inner": holding(c=DIGIT)}),
+]
+
+
+@pytest.mark.parametrize("name", ["qwen3_instruct_2507", "qwen3_coder", "olmo3_instruct"])
+def test_a_forced_call_fits_an_unusual_schema(run, tmp_path, name):
+    def agent(task, config):
+        client = OpenAI(base_url=config["base_url"], api_key=config["api_key"], max_retries=0)
+        for schema in UNUSUAL:
+            tools = [{"type": "function", "function": {"name": "select", "parameters": schema}}]
+            client.chat.completions.create(model="m", messages=HELLO, tools=tools, tool_choice=NAMED)
+        return {}
+
+    with serve(agent) as url:
+        model = random_model(make_tokenizer(source(name)), tmp_path / "model")
+        run.train(model=model, agent=url, max_tokens=200, batch_size=1, group_size=6)
+    finished = set()
+    for trace in run.traces().values():
+        schema = trace["raw_request"]["tools"][0]["function"]["parameters"]
+        # A random model may go on making up keys, where the schema lets it.
+        if trace["finish_reason"] != "length":
+            (call,) = trace["response_message"]["tool_calls"]
+            jsonschema.validate(json.loads(call["function"]["arguments"]), {**schema, "type": "object"})
+            finished.add(UNUSUAL.index(schema))
+    assert finished >= {1, 2, 4, 5, 6, 7} and len(run.traces()) == 6 * len(UNUSUAL)
+
+
 @pytest.mark.parametrize(
     ("template", "choice", "lead", "rest"),
     [

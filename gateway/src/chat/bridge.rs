@@ -124,7 +124,7 @@ impl ChatTokenizer {
         let mut turn_ends = vec![turn_end];
         // After a tool call, Llama 3 may end its turn with a token that its template does not write.
         turn_ends.extend(self.vocabulary.id("<|eom_id|>"));
-        if !has_calls {
+        if !has_calls || self.stop_tokens.contains(&turn_end) {
             turn_ends.extend(ends.last_answer);
         }
         Ok(Some(Bridge {

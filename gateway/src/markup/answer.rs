@@ -50,11 +50,12 @@ impl Answer {
         search.before
     }
 
-    /// Takes in text that the prompt holds, and keeps only what may begin a call.
-    pub fn prime(&mut self, format: &ReplyFormat, tools: Option<&Tools>, text: &str) {
+    /// Takes in text that the prompt holds, and keeps only what may begin a call. Returns its length.
+    pub fn prime(&mut self, format: &ReplyFormat, tools: Option<&Tools>, text: &str) -> usize {
         self.push(format, tools, text);
         self.held.take_all();
         self.primed = self.undecided.concat();
+        self.primed.len()
     }
 
     /// Whether the answer's first character is that of a call without a tag.

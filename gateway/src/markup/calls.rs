@@ -2,8 +2,8 @@
 
 mod pairs;
 
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
 
 use super::format::{Arguments, CallForm, Envelope, ReplyFormat};
 use super::pattern::{Leading, Prefix, strip_fixed};
@@ -116,12 +116,7 @@ impl Tools {
             Arguments::Object(object) => named(name?, read_object(text, &object.quote)?),
             Arguments::Pairs(pairs) => {
                 let schema = Schema::of(self.parameters(name?).unwrap_or(&Value::Null));
-                let arguments = pairs::read(form, pairs, schema, text)?;
-                let written = Leading {
-                    value: Value::from(arguments.value).to_string(),
-                    rest: arguments.rest,
-                };
-                named(name?, written)
+                named(name?, pairs::read(form, pairs, schema, text)?)
             }
         };
         self.give_types(&mut call.value);
@@ -133,20 +128,22 @@ impl Tools {
         let Some(parameters) = self.parameters(&call.name) else {
             return;
         };
-        let Ok(mut arguments) = serde_json::from_str::<Map<String, Value>>(&call.arguments) else {
-            return;
-        };
+        let mut members = Vec::new();
         let mut has_changed = false;
-        for (key, value) in &mut arguments {
-            if let Value::String(text) = value
-                && let Some(typed) = Schema::of(parameters).property(key).in_place_of(text)
+        for member in json::members(call.arguments.as_bytes()).unwrap_or_default() {
+            let mut value = String::from_utf8_lossy(member.value).into_owned();
+            if let Ok(text) = serde_json::from_str::<String>(&value)
+                && let Some(typed) = Schema::of(parameters)
+                    .property(&member.key)
+                    .in_place_of(&text)
             {
-                *value = typed;
+                value = literal::to_json(&typed, &text);
                 has_changed = true;
             }
+            members.push(format!("{}:{value}", Value::from(member.key)));
         }
         if has_changed {
-            call.arguments = Value::from(arguments).to_string();
+            call.arguments = format!("{{{}}}", members.join(","));
         }
     }
 

@@ -96,6 +96,7 @@ pub fn tools() -> Tools {
         "list": {"type": "array"},
         "colour": {"$ref": "#/$defs/colour"},
         "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "level": {"anyOf": [{"type": "integer"}, {"const": "auto"}]},
         "cycle": {"$ref": "#/properties/cycle"},
     });
     let parameters = json!({"properties": properties, "$defs": {"colour": {"enum": ["1", "red"]}}});

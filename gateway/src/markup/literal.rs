@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value};
 
-use super::pattern::{Leading, split_name};
+use super::pattern::{Leading, split_key};
 use crate::limits::MAX_JSON_DEPTH;
 
 /// Reads the value that `text` starts with. A string between two of `quote` has no escapes, unless
@@ -84,7 +84,7 @@ impl Reader<'_, '_> {
         if self.is_at_string() {
             return self.string();
         }
-        let (key, rest) = split_name(self.rest, ":")?;
+        let (key, rest) = split_key(self.rest, ':')?;
         self.rest = rest;
         Some(key.into())
     }
@@ -115,21 +115,22 @@ impl Reader<'_, '_> {
             return Some(string.into());
         }
 
-        let quote = self.next_character()?;
+        let mut quotes = [r#"""""#, "'''", "\"", "'"].into_iter();
+        let quote = quotes.find(|quote| self.rest.starts_with(quote))?;
+        self.rest = &self.rest[quote.len()..];
         let mut string = String::new();
         loop {
+            if let Some(rest) = self.rest.strip_prefix(quote)
+                && may_follow_string(rest)
+            {
+                self.rest = rest;
+                return Some(string);
+            }
             match self.next_character()? {
                 '\\' => self.unescape(&mut string)?,
-                character if character == quote && self.may_follow_string() => return Some(string),
                 character => string.push(character),
             }
         }
-    }
-
-    /// Some templates escape nothing, so a quote ends its string only where a value can end.
-    fn may_follow_string(&self) -> bool {
-        let rest = self.rest.trim_start();
-        rest.is_empty() || rest.starts_with([',', ':', ')', ']', '}', '<'])
     }
 
     fn unescape(&mut self, string: &mut String) -> Option<()> {
@@ -177,4 +178,19 @@ impl Reader<'_, '_> {
         self.rest = characters.as_str();
         Some(character)
     }
+}
+
+/// Some templates escape nothing, so a quote ends its string only where a value can end.
+fn may_follow_string(rest: &str) -> bool {
+    let rest = rest.trim_start();
+    rest.is_empty() || rest.starts_with([',', ':', ')', ']', '}', '<'])
+}
+
+/// The JSON of a value that was read from `text`. That is the text itself if it can be, since a
+/// `Value` rounds a long integer.
+pub(super) fn to_json(value: &Value, text: &str) -> String {
+    if serde_json::from_str::<Value>(text).is_ok_and(|same| same == *value) {
+        return text.trim().into();
+    }
+    value.to_string()
 }

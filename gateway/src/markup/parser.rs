@@ -59,10 +59,10 @@ impl Parser {
     }
 
     /// Takes in the start of the answer, which the prompt holds. It is part of the reply only if it
-    /// begins a tool call.
-    pub fn prime(&mut self, text: &str) {
-        let tools = self.tools.as_deref();
-        self.answer.prime(&self.format, tools, text);
+    /// begins a tool call. Returns the text before any such beginning.
+    pub fn prime<'a>(&mut self, text: &'a str) -> &'a str {
+        let call_bytes = self.answer.prime(&self.format, self.tools.as_deref(), text);
+        &text[..text.len() - call_bytes]
     }
 
     /// The stop string that has ended the reply, if one has.

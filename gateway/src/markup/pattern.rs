@@ -139,8 +139,16 @@ impl Pattern {
     }
 }
 
+/// Splits a key that has no quotes from the rest of `text`, which starts with `end`.
+pub(super) fn split_key(text: &str, end: char) -> Option<(&str, &str)> {
+    let stops = |character| character == end || "\n,()[]{}<>'\"".contains(character);
+    let text = text.trim_start();
+    let (key, rest) = text.split_at(text.find(stops)?);
+    (rest.starts_with(end) && !key.trim().is_empty()).then_some((key.trim(), rest))
+}
+
 /// Splits a name, which ends where `following` begins at the latest, from the rest of `text`.
-pub(super) fn split_name<'a>(text: &'a str, following: &str) -> Option<(&'a str, &'a str)> {
+fn split_name<'a>(text: &'a str, following: &str) -> Option<(&'a str, &'a str)> {
     let text = text.trim_start();
     let is_in_name = |character: char| {
         let is_usual = character.is_alphanumeric() || "_-".contains(character);

@@ -9,10 +9,10 @@ const MAX_ALTERNATIVES: usize = 256;
 
 /// A part of a schema.
 #[derive(Clone, Copy)]
-pub(crate) struct Schema<'a> {
-    pub node: &'a Value,
+pub(super) struct Schema<'a> {
+    node: &'a Value,
     /// What references start from.
-    pub root: &'a Value,
+    root: &'a Value,
 }
 
 impl<'a> Schema<'a> {
@@ -30,7 +30,7 @@ impl<'a> Schema<'a> {
     }
 
     /// The plain schemas that this one offers, with references and unions resolved.
-    pub fn alternatives(self) -> Vec<&'a Value> {
+    fn alternatives(self) -> Vec<&'a Value> {
         let mut plain = Vec::new();
         let mut pending = vec![self.node];
         for _ in 0..MAX_ALTERNATIVES {
@@ -41,9 +41,8 @@ impl<'a> Schema<'a> {
             let mut unions = ["anyOf", "oneOf", "allOf"].into_iter();
             if let Some(target) = reference.and_then(|pointer| self.root.pointer(pointer)) {
                 pending.push(target);
-            } else if node["type"].is_null()
-                && let Some(members) = unions.find_map(|key| node[key].as_array())
-            {
+            } else if let Some(members) = unions.find_map(|key| node[key].as_array()) {
+                plain.push(node);
                 pending.extend(members.iter().rev());
             } else {
                 plain.push(node);
@@ -53,29 +52,40 @@ impl<'a> Schema<'a> {
     }
 
     /// Whether the schema names a type itself. One that says nothing names none.
-    pub fn names_type(self, name: &str) -> bool {
+    fn names_type(self, name: &str) -> bool {
         let mut alternatives = self.alternatives().into_iter();
         alternatives.any(|node| types_of(node).contains(&name))
     }
 
+    /// Whether the schema names the string type, and lists no values or this one among them.
+    fn takes_string(self, text: &str) -> bool {
+        self.alternatives().into_iter().any(|node| {
+            let is_listed = match (node["enum"].as_array(), node.get("const")) {
+                (Some(values), _) => values.iter().any(|value| value == text),
+                (None, Some(value)) => value == text,
+                (None, None) => true,
+            };
+            is_listed && types_of(node).contains(&"string")
+        })
+    }
+
     /// Gives a value that was written as plain text its type.
     pub(super) fn read_text(self, text: &str) -> Value {
-        let Some(value) = literal::read_whole(text) else {
-            return text.into();
+        let value = match literal::read_whole(text) {
+            // A string is written without quotes, so any that it has are its own.
+            None | Some(Value::String(_)) => return text.into(),
+            Some(value) => value,
         };
-        let is_text = match &value {
-            Value::Null | Value::Array(_) | Value::Object(_) => !self.names_type(type_of(&value)),
-            Value::Bool(_) | Value::Number(_) | Value::String(_) => true,
-        };
-        if is_text && self.names_type("string") {
+        let is_scalar = value.is_boolean() || value.is_number();
+        if self.takes_string(text) && (is_scalar || !self.names_type(type_of(&value))) {
             return text.into();
         }
         self.in_place_of(text).unwrap_or(value)
     }
 
-    /// The value that a string stands for, if the schema wants that value and no string.
+    /// The value that a string stands for, if the schema wants that value and not the string.
     pub(super) fn in_place_of(self, text: &str) -> Option<Value> {
-        if self.names_type("string") {
+        if self.takes_string(text) {
             return None;
         }
         let value = literal::read_whole(text)?;

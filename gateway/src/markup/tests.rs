@@ -74,6 +74,24 @@ fn arguments_get_the_types_of_their_schema() {
 }
 
 #[test]
+fn a_value_is_changed_no_more_than_its_type_needs() {
+    let long = "123456789012345678901234567890";
+    let values = [("n", long), ("level", "5"), ("unlisted", "'a' + 'b'")];
+    let values = values.map(|(key, value)| format!("<parameter={key}>{value}</parameter>"));
+    let xml = format!(
+        "<tool_call><function=f>{}</function></tool_call>",
+        values.concat()
+    );
+    let typed = format!(r#"{{"n":{long},"level":5,"unlisted":"'a' + 'b'"}}"#);
+    assert_parses(examples::qwen(), &xml, expected("", "", &[("f", &typed)]));
+
+    let lfm = (known::FAMILIES[3].format)(&str::to_owned);
+    let python = "<|tool_call_start|>[f(first name={a b: 1}, s='''x\ny''')]<|tool_call_end|>";
+    let calls = [("f", r#"{"first name":{"a b":1},"s":"x\ny"}"#)];
+    assert_parses(lfm, python, expected("", "", &calls));
+}
+
+#[test]
 fn a_value_may_hold_the_tag_that_closes_it() {
     let xml = "<tool_call><function=f><parameter=s>a</parameter>b</parameter></function>";
     let calls = [("f", r#"{"s":"a</parameter>b"}"#)];

@@ -144,6 +144,19 @@ impl Probe<'_> {
             learned.message_ends.push(first.text.into());
         }
 
+        // Muse announces the text that comes before a call otherwise than an answer.
+        let remark = Message {
+            content: ANSWER.into(),
+            ..calling(&[strings()])
+        };
+        if let Some((before, _)) = self.after_question(&[remark]).reply().split_once(ANSWER) {
+            let other = skip_empty_sections(before, reply);
+            let is_reasoning = reply.reasoning.iter().any(|form| form.opening == other);
+            if other != opening && !other.trim().is_empty() && !is_reasoning {
+                learned.answer_openings.push(other.into());
+            }
+        }
+
         // Where reasoning is a message of its own, a header stands between it and the answer.
         let [thinking, _] = thinking_replies();
         let both = self.after_question(&[thinking]);

@@ -1,31 +1,31 @@
 //! Reads arguments that are written one by one, as in `<parameter=a>1</parameter>` or `a=1`.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::markup::format::{CallForm, Pairs, Values};
 use crate::markup::literal;
-use crate::markup::pattern::{Leading, after, split_name};
+use crate::markup::pattern::{Leading, after, split_key};
 use crate::markup::schema::Schema;
 
 /// The most bytes in a key that stands between tags.
 const LONGEST_KEY: usize = 256;
 
-/// Reads arguments for as long as there are any. What follows them is for the caller to check.
+/// Reads arguments into a JSON object for as long as there are any. The caller checks what follows.
 pub(super) fn read<'a>(
     form: &CallForm,
     pairs: &Pairs,
     schema: Schema,
     text: &'a str,
-) -> Option<Leading<'a, Map<String, Value>>> {
-    let mut arguments = Map::new();
+) -> Option<Leading<'a, String>> {
+    let mut members = Vec::new();
     let mut rest = text;
     while let Some(key) = read_key(pairs, rest) {
         let value = read_value(form, pairs, schema.property(key.value), key.rest)?;
-        arguments.insert(key.value.into(), value.value);
+        members.push(format!("{}:{}", Value::from(key.value), value.value));
         rest = value.rest;
     }
     Some(Leading {
-        value: arguments,
+        value: format!("{{{}}}", members.join(",")),
         rest,
     })
 }
@@ -36,7 +36,7 @@ fn read_key<'a>(pairs: &Pairs, text: &'a str) -> Option<Leading<'a, &'a str>> {
     let text = after(text, &pairs.opening)?;
     let assignment = pairs.assignment.trim();
     let (key, rest) = if pairs.opening.trim().is_empty() {
-        split_name(text, assignment)?
+        split_key(text, assignment.chars().next()?)?
     } else {
         let near = &text[..text.floor_char_boundary(LONGEST_KEY)];
         text.split_at(near.find(assignment.chars().next()?)?)
@@ -47,25 +47,26 @@ fn read_key<'a>(pairs: &Pairs, text: &'a str) -> Option<Leading<'a, &'a str>> {
     })
 }
 
-/// Reads from the end of a key to the end of its argument.
+/// Reads from the end of a key to the end of its argument, and gives the value as JSON.
 fn read_value<'a>(
     form: &CallForm,
     pairs: &Pairs,
     schema: Schema,
     text: &'a str,
-) -> Option<Leading<'a, Value>> {
+) -> Option<Leading<'a, String>> {
     if let Values::Labelled { string_assignment } = &pairs.values
         && let Some(string) = read_text(form, pairs, string_assignment, text)
     {
         return Some(Leading {
-            value: string.value.into(),
+            value: Value::from(string.value).to_string(),
             rest: string.rest,
         });
     }
     if let Values::Quoted { quote } = &pairs.values {
-        let literal = literal::read(after(text, &pairs.assignment)?, quote)?;
+        let text = after(text, &pairs.assignment)?;
+        let literal = literal::read(text, quote)?;
         return Some(Leading {
-            value: literal.value,
+            value: literal::to_json(&literal.value, &text[..text.len() - literal.rest.len()]),
             rest: after(literal.rest, &pairs.closing)?,
         });
     }
@@ -76,7 +77,7 @@ fn read_value<'a>(
         _ => literal::read_whole(written.value).unwrap_or_else(|| written.value.into()),
     };
     Some(Leading {
-        value,
+        value: literal::to_json(&value, written.value),
         rest: written.rest,
     })
 }

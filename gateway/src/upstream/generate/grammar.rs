@@ -4,6 +4,7 @@
 
 mod lark;
 mod pairs;
+mod schemas;
 
 use serde_json::Value;
 
@@ -80,12 +81,16 @@ fn calls<'a>(
     let mut later_calls = Vec::new();
     for function in functions {
         let name = function["name"].as_str().unwrap_or_default();
+        let mut parameters = function["parameters"]
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
+        parameters.insert("type".into(), "object".into());
+        let parameters = Value::from(parameters);
         let arguments = match &form.arguments {
-            Arguments::Pairs(pairs) => pairs::rule(rules, pairs, function),
-            Arguments::Object(object) if object.is_compact => {
-                rules.compact_json(&function["parameters"])
-            }
-            Arguments::Object(_) | Arguments::Envelope(_) => rules.json(&function["parameters"]),
+            Arguments::Pairs(pairs) => pairs::rule(rules, pairs, &parameters),
+            Arguments::Object(object) if object.is_compact => rules.compact_json(&parameters),
+            Arguments::Object(_) | Arguments::Envelope(_) => rules.json(&parameters),
         };
         let call = |pattern| {
             let mut call = rules.sequence();

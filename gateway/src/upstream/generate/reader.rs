@@ -22,6 +22,8 @@ pub(super) struct Reader {
     lead: String,
     /// What the client has written of the answer itself.
     prefill: String,
+    /// How many bytes of that stand before what may begin a call.
+    prefill_before_call: usize,
     /// The hash of the conversation that this choice answers.
     history: Option<History>,
 }
@@ -51,12 +53,13 @@ impl Reader {
             detokenizer = Detokenizer::after(&tokenizer.vocabulary, &prompt.ids)?;
         }
         let prefill = prompt.prefill.clone().unwrap_or_default();
-        parser.prime(&prefill);
+        let prefill_before_call = parser.prime(&prefill).len();
         Ok(Self {
             detokenizer,
             parser,
             lead: prompt.lead.clone(),
             prefill,
+            prefill_before_call,
             history: prompt.history,
         })
     }
@@ -130,6 +133,9 @@ impl Reader {
         }
         // The client sends its prefill and the reply back as one message.
         let mut reply = Message::parse(&choice.message.clone().into())?;
+        if has_calls {
+            self.prefill.truncate(self.prefill_before_call);
+        }
         reply.content.insert_str(0, &self.prefill);
         choice.history = self.history.map(|history| history.then(&reply));
         Ok(())

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use super::Grammar;
+use super::{Grammar, schemas};
 use crate::chat::{Segment, Vocabulary};
 use crate::markup::{Pattern, Slot};
 
@@ -174,11 +174,8 @@ fn strict_schema(schema: &Value, space: &str) -> Value {
     } else {
         json!({"type": "object"})
     };
-    // A schema allows keys that it does not list, and a model can make them up for ever.
-    if schema["properties"].is_object() && schema["additionalProperties"].is_null() {
-        schema["additionalProperties"] = false.into();
-    }
-    // It can also write white space for ever.
+    schemas::close_objects(&mut schema);
+    // A model could write white space for ever.
     schema["x-guidance"] = json!({
         "whitespace_flexible": false,
         "item_separator": format!(",{space}"),

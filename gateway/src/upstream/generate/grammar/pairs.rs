@@ -1,41 +1,81 @@
 //! Writes the grammar of arguments that stand one by one, as in `<parameter=a>1</parameter>`.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::lark::{Length, Rules, Sequence};
-use crate::markup::schema::{Schema, types_of};
+use super::schemas;
+use crate::markup::schema::types_of;
 use crate::markup::{Pairs, Values};
 
 /// What only JSON can hold a string to.
 const JSON_ONLY_KEYWORDS: [&str; 2] = ["pattern", "format"];
+/// What only JSON can hold the arguments as a whole to.
+const JSON_ONLY_OBJECT_KEYWORDS: [&str; 6] = [
+    "minProperties",
+    "maxProperties",
+    "patternProperties",
+    "propertyNames",
+    "dependentRequired",
+    "if",
+];
+const NOTHING: &str = r#""""#;
 
-/// Adds the rules for a function's arguments, in its schema's order, and returns the main one.
-pub(super) fn rule(rules: &mut Rules, pairs: &Pairs, function: &Value) -> String {
-    let schema = Schema::of(&function["parameters"]);
-    let object = schema
-        .alternatives()
-        .first()
-        .copied()
-        .unwrap_or(&Value::Null);
-    let no_properties = Map::new();
-    let properties = object["properties"].as_object().unwrap_or(&no_properties);
+/// Adds the rules for a function's arguments, and returns the main one.
+pub(super) fn rule(rules: &mut Rules, pairs: &Pairs, parameters: &Value) -> String {
+    let mut cases = Vec::new();
+    for object in schemas::cases(parameters, parameters) {
+        cases.push(object_rule(rules, pairs, &object, parameters));
+    }
+    if cases.is_empty() {
+        rules
+            .unenforced
+            .push("`parameters` that refer only to themselves".into());
+        return NOTHING.into();
+    }
+    rules.add(cases.join(" | "))
+}
+
+/// The arguments of one plain schema, in its order.
+fn object_rule(rules: &mut Rules, pairs: &Pairs, object: &Value, root: &Value) -> String {
+    for keyword in JSON_ONLY_OBJECT_KEYWORDS {
+        if !object[keyword].is_null() {
+            rules
+                .unenforced
+                .push(format!("the `{keyword}` of a tool's arguments"));
+        }
+    }
+    let others = &object["additionalProperties"];
     let required = object["required"].as_array().map_or(&[][..], Vec::as_slice);
+    let mut properties = object["properties"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    for key in required.iter().filter_map(Value::as_str) {
+        properties.entry(key).or_insert_with(|| others.clone());
+    }
     let mut separator = rules.sequence();
     separator.markup(&pairs.separator);
+    let argument = |key, node| Argument {
+        pairs,
+        key,
+        node,
+        root,
+    };
 
     // Going backwards, these match all arguments from the current one on. `later` is for when
     // another has come before, and so puts a separator before each.
-    let mut first = String::from("\"\"");
-    let mut later = first.clone();
+    let mut first = NOTHING.to_owned();
+    let mut later = NOTHING.to_owned();
+    // A schema that lists no key, or that describes the others, takes keys of the model's choice.
+    if others.is_object() || *others == true || others.is_null() && object["properties"].is_null() {
+        let free = argument(None, others).rule(rules);
+        later = rules.add(format!("({separator} {free})*"));
+        first = rules.add(format!("({free} {later})?"));
+    }
     for (key, node) in properties.iter().rev() {
-        let argument = Argument {
-            pairs,
-            key,
-            schema: Schema { node, ..schema },
-        };
-        let argument = argument.rule(rules);
-        let mut as_first = format!("{argument} {later}");
-        let mut as_later = format!("{separator} {argument} {later}");
+        let listed = argument(Some(key), node).rule(rules);
+        let mut as_first = format!("{listed} {later}");
+        let mut as_later = format!("{separator} {listed} {later}");
         if !required.iter().any(|name| name == key) {
             as_first += &format!(" | {first}");
             as_later += &format!(" | {later}");
@@ -48,23 +88,31 @@ pub(super) fn rule(rules: &mut Rules, pairs: &Pairs, function: &Value) -> String
 
 struct Argument<'a> {
     pairs: &'a Pairs,
-    key: &'a str,
-    schema: Schema<'a>,
+    /// It is `None` if the model chooses the key.
+    key: Option<&'a str>,
+    node: &'a Value,
+    root: &'a Value,
 }
 
 impl Argument<'_> {
     fn rule(&self, rules: &mut Rules) -> String {
         let mut values = Vec::new();
-        for node in self.schema.alternatives() {
-            let mut types = types_of(node);
-            if types.is_empty() || types.contains(&"string") {
-                self.add_strings(rules, node, &mut values);
+        let cases = schemas::cases(self.node, self.root);
+        let mut other_types = Vec::new();
+        for case in &cases {
+            let mut types = types_of(case);
+            if types.is_empty() {
+                types = vec!["string", "number", "boolean", "null", "array", "object"];
             }
-            let is_untyped = types.is_empty();
-            types.retain(|name| *name != "string");
-            if is_untyped || !types.is_empty() {
-                values.push(self.json(rules, node, &types));
+            if types.contains(&"string") {
+                self.add_strings(rules, case, &mut values);
             }
+            other_types.extend(types.into_iter().filter(|name| *name != "string"));
+        }
+        other_types.sort_unstable();
+        other_types.dedup();
+        if !other_types.is_empty() || values.is_empty() {
+            values.push(self.json(rules, self.node, &other_types));
         }
         let mut argument = rules.sequence();
         argument.one_of(&values);
@@ -75,26 +123,20 @@ impl Argument<'_> {
     fn begin<'r>(&self, rules: &Rules<'r>, assignment: &str) -> Sequence<'r> {
         let mut sequence = rules.sequence();
         sequence.markup(&self.pairs.opening);
-        sequence.text(self.key);
+        match self.key {
+            Some(key) => sequence.text(key),
+            None => sequence.expression("/[A-Za-z_][A-Za-z0-9_]{0,63}/".into()),
+        }
         sequence.markup(assignment);
         sequence
     }
 
-    /// A value of one of `types`, none of which is the string.
+    /// A value in JSON that fits `node` and has one of `types`.
     fn json<'r>(&self, rules: &mut Rules<'r>, node: &Value, types: &[&str]) -> Sequence<'r> {
-        let mut schema = node.as_object().cloned().unwrap_or_default();
-        if !types.is_empty() {
-            schema.insert("type".into(), json!(types));
-        }
-        if node.to_string().contains("$ref") {
-            for name in ["$defs", "definitions"] {
-                if let Some(definitions) = self.schema.root.get(name) {
-                    schema.insert(name.into(), definitions.clone());
-                }
-            }
-        }
+        let mut schema = schemas::standalone(node, self.root);
+        schema["type"] = json!(types);
         let mut sequence = self.begin(rules, &self.pairs.assignment);
-        sequence.expression(rules.json(&schema.into()));
+        sequence.expression(rules.json(&schema));
         sequence.markup(&self.pairs.closing);
         sequence
     }
@@ -122,7 +164,8 @@ impl Argument<'_> {
         let opening = format!("{assignment}{quote}");
         let closing = format!("{quote}{closing}");
         if is_narrowed {
-            let note = format!("the `pattern` or `format` of argument {}", self.key);
+            let key = self.key.unwrap_or("*");
+            let note = format!("the `pattern` or `format` of argument {key}");
             rules.unenforced.push(note);
         }
 

@@ -28,6 +28,8 @@ pub(super) struct Builder<'a> {
 /// The start of the reply, as a last message of the assistant's gives it.
 enum Prefill {
     None,
+    /// The message is empty. Rendered, it would close the reasoning before it had begun.
+    Empty,
     /// The message is rendered, and left open.
     Answer(String),
     /// Templates close any reasoning that they render, so this is written after the turn's opening.
@@ -71,7 +73,7 @@ impl Builder<'_> {
         let tail = &draft.text[draft.text.floor_char_boundary(tail_start)..];
         prompt.start = Start::after(&vocabulary.to_symbols(tail), format);
         match prefill {
-            Prefill::None => {
+            Prefill::None | Prefill::Empty => {
                 prompt.lead = steering.lead(format, prompt.start);
                 draft.text += &vocabulary.to_names(&vocabulary.escape_text(prompt.lead.clone()));
             }
@@ -119,9 +121,15 @@ impl Builder<'_> {
         if calls.is_empty() {
             return Ok(None);
         }
-        Ok(self
-            .store
-            .look_up(|reader| find_parent(reader, calls, histories, messages))?)
+        Ok(self.store.look_up(|reader| {
+            find_parent(
+                reader,
+                calls,
+                histories,
+                messages,
+                &self.policy.tokenizer.vocabulary,
+            )
+        })?)
     }
 
     /// Whether the last message, which stands at `index`, is the start of the reply.
@@ -137,6 +145,9 @@ impl Builder<'_> {
                 "only a last message of the assistant's, without tool calls, can be continued",
             )),
             Some(asked) => Ok(asked),
+            None if self.request.schema.is_some() || self.request.tool_choice.must_call() => {
+                Ok(false)
+            }
             None => {
                 // A reply that the model itself has ended has nothing to be continued.
                 let stop_tokens = &self.policy.tokenizer.stop_tokens;
@@ -200,7 +211,10 @@ impl Builder<'_> {
 impl Prefill {
     fn of(message: &Message, format: &ReplyFormat) -> Self {
         let content = &message.content;
-        if content.is_empty() && !message.reasoning.is_empty() {
+        if content.is_empty() && message.reasoning.is_empty() {
+            return Self::Empty;
+        }
+        if content.is_empty() {
             return Self::Reasoning(message.reasoning.clone());
         }
         // Clients begin a model's thinking for it by writing the tag themselves.
@@ -223,7 +237,7 @@ fn as_shown<'a>(
     let mut shown = Cow::Borrowed(conversation);
     match (prefill, note) {
         (Prefill::Answer(_), _) => shown.to_mut().ends_in_prefill = true,
-        (Prefill::Reasoning(_), _) => drop(shown.to_mut().messages.pop()),
+        (Prefill::Reasoning(_) | Prefill::Empty, _) => drop(shown.to_mut().messages.pop()),
         (Prefill::None, None) => {}
         // Only what follows the last reply is new to a prompt that continues earlier ids.
         (Prefill::None, Some(note)) => {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::chat::Vocabulary;
 use crate::chat::conversation::Message;
 use crate::store::{self, CallHistory, Reader, StoredReply};
 use crate::trace::{Branch, History, Trace};
@@ -23,6 +24,7 @@ pub(super) fn find_parent(
     calls: &[CallHistory],
     histories: &[History],
     messages: &[Message],
+    vocabulary: &Vocabulary,
 ) -> store::Result<Option<Parent>> {
     let mut by_history: HashMap<History, Vec<&str>> = HashMap::new();
     for call in calls {
@@ -42,12 +44,25 @@ pub(super) fn find_parent(
                 continue;
             };
             // A client may leave reasoning out. One that sends other reasoning has edited it.
-            if reasoning.is_empty() || reply.message["reasoning_content"] == reasoning {
+            // What stands before the sampled reasoning is a prefill, which the ids hold too.
+            let sampled = reply.message["reasoning_content"].as_str().map(str::trim);
+            let is_same = |sampled: &str| {
+                let start = reasoning.strip_suffix(sampled).map(str::trim_end);
+                start.is_some_and(|start| {
+                    start.is_empty() || prompt_ends_with(&reply, start, vocabulary)
+                })
+            };
+            if reasoning.is_empty() || sampled.is_some_and(is_same) {
                 return Ok(Some(Parent { reply, reply_index }));
             }
         }
     }
     Ok(None)
+}
+
+fn prompt_ends_with(reply: &StoredReply, text: &str, vocabulary: &Vocabulary) -> bool {
+    let prompt = vocabulary.decode(&reply.ids[..reply.prompt_length]);
+    prompt.is_ok_and(|prompt| prompt.trim_end().ends_with(text))
 }
 
 /// Says where `messages`, which end in a reply, leave the recent call that they follow furthest.
