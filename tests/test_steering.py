@@ -1,6 +1,7 @@
 """A schema or a forced call holds: by a grammar where the sampler takes one, and else by the prompt."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -131,8 +132,10 @@ def test_a_forced_call_fits_an_unusual_schema(run, tmp_path, name):
     finished = set()
     for trace in run.traces().values():
         schema = trace["raw_request"]["tools"][0]["function"]["parameters"]
-        # A random model may go on making up keys, where the schema lets it.
-        if trace["finish_reason"] != "length":
+        # Where the schema lets it, a random model may go on making up keys, or write a number that no float holds.
+        if trace["finish_reason"] != "length" and not re.search(
+            r"[eE]\+?\d{3}", trace["response_message"]["content"] or ""
+        ):
             (call,) = trace["response_message"]["tool_calls"]
             jsonschema.validate(json.loads(call["function"]["arguments"]), {**schema, "type": "object"})
             finished.add(UNUSUAL.index(schema))
