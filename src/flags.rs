@@ -119,6 +119,9 @@ macro_rules! settings {
             /// Go on from the last checkpoint in --output, with the settings saved there
             #[arg(long)]
             resume: bool,
+            /// Also write how the command ended, or its error, to this file as JSON
+            #[arg(long, value_name = "FILE")]
+            pub result: Option<PathBuf>,
             /// Any setting, such as algorithm.kl_beta=0.01; these win over flags
             #[arg(value_name = "KEY=VALUE")]
             overrides: Vec<String>,
@@ -143,12 +146,15 @@ settings! {
     backend "KIND" => "backend": "Where to train: local or remote",
     model "NAME|DIR" => "model.name": "A model, a run, a checkpoint or a PEFT adapter",
     agent "AGENT" => "agent":
-        "A command line, a URL, or a built-in: chat, math-tool, solver-judge",
+        "FILE.py:NAME, MODULE:NAME, a command line, a URL, or a built-in: chat, math-tool, \
+         solver-judge",
     evaluator "EVALUATOR" => "evaluator":
-        "A command line, a URL, or a built-in: math, exact, contains, choice",
+        "A function, a command line, a URL, or a built-in: math, exact, contains, choice",
+    group_evaluator "EVALUATOR" => "group_evaluator":
+        "Scores a task's rollouts together: a function, a command line, a URL, or judge",
     train_dataset "SOURCE" => "data.train":
-        "The training tasks: a file, a folder, a quoted glob or hf://datasets/OWNER/NAME; commas \
-         separate several",
+        "The training tasks: a file, a folder, a quoted glob, hf://datasets/OWNER/NAME or \
+         reasoning-gym:NAME; commas separate several",
     val_dataset "SOURCE" => "data.val": "The validation tasks, in the same forms",
     group_size "N" => "algorithm.group_size": "Rollouts for each task",
     batch_size "N" => "data.train_batch_size": "Tasks in a step",

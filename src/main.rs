@@ -8,6 +8,7 @@ mod exit;
 mod flags;
 #[cfg(feature = "local")]
 mod gpu_report;
+mod result_file;
 #[cfg(feature = "local")]
 mod self_test;
 mod serve;
@@ -25,6 +26,7 @@ use rllm_trainer_core::{AgentTrainer, Subject, Summary, TrainConfig};
 
 use self::backends::Backends;
 use self::flags::{Cli, CliCommand, Settings};
+use self::result_file::Outcome;
 use self::terminal::Terminal;
 
 fn main() {
@@ -55,12 +57,14 @@ fn run_in_runtime(cli: Cli, terminal: &Arc<Terminal>) -> Result<u8> {
 /// Runs the subcommand, or trains if there is none. Returns the exit status.
 async fn run(cli: Cli, terminal: &Arc<Terminal>) -> Result<u8> {
     let Some(command) = cli.command else {
-        return train(&cli.settings, terminal).await;
+        return reporting(cli.settings, terminal, train).await;
     };
     match command {
-        CliCommand::Demo(settings) => train(&settings.based_on(demo::unpack()?), terminal).await,
-        CliCommand::Check(settings) => check(*settings, terminal).await,
-        CliCommand::Eval(settings) => evaluate(*settings, terminal).await,
+        CliCommand::Demo(settings) => {
+            reporting(settings.based_on(demo::unpack()?), terminal, train).await
+        }
+        CliCommand::Check(settings) => reporting(*settings, terminal, check).await,
+        CliCommand::Eval(settings) => reporting(*settings, terminal, evaluate).await,
         CliCommand::View(view) => {
             view.run(terminal).await?;
             Ok(exit::SUCCESS)
@@ -90,41 +94,60 @@ async fn run(cli: Cli, terminal: &Arc<Terminal>) -> Result<u8> {
     }
 }
 
-async fn train(settings: &Settings, terminal: &Arc<Terminal>) -> Result<u8> {
+/// Runs a command that takes a run's settings, and writes its result if those ask for it.
+async fn reporting(
+    settings: Settings,
+    terminal: &Arc<Terminal>,
+    command: impl AsyncFnOnce(Settings, &Arc<Terminal>) -> Result<Outcome>,
+) -> Result<u8> {
+    let path = settings.result.clone();
+    result_file::write(path.as_deref(), command(settings, terminal).await)
+}
+
+async fn train(settings: Settings, terminal: &Arc<Terminal>) -> Result<Outcome> {
     let config = settings.resolve()?;
-    let trainer = build_trainer(&config, terminal).await?;
+    let trainer = build_trainer(config.clone(), terminal).await?;
     let summary = trainer.train(&Backends).await?;
     terminal.summarize_training(&summary, &config);
-    Ok(exit_status(&summary))
+    Ok(outcome_of(&summary))
 }
 
-async fn check(mut settings: Settings, terminal: &Arc<Terminal>) -> Result<u8> {
+async fn check(mut settings: Settings, terminal: &Arc<Terminal>) -> Result<Outcome> {
     let subject = take_subject(&mut settings)?;
-    let trainer = build_trainer(&settings.resolve()?, terminal).await?;
+    let trainer = build_trainer(settings.resolve()?, terminal).await?;
     let Some(report) = trainer.check(subject).await? else {
-        return Ok(exit::INTERRUPTED);
+        return Ok(Outcome {
+            status: exit::INTERRUPTED,
+            result: serde_json::json!({"interrupted": true}),
+        });
     };
     terminal.summarize_check(&report);
-    if report.can_learn() {
-        Ok(exit::SUCCESS)
-    } else {
-        Ok(exit::FAILURE)
-    }
+    Ok(Outcome {
+        status: if report.can_learn() {
+            exit::SUCCESS
+        } else {
+            exit::FAILURE
+        },
+        result: result_file::of_report(&report),
+    })
 }
 
-async fn evaluate(mut settings: Settings, terminal: &Arc<Terminal>) -> Result<u8> {
+async fn evaluate(mut settings: Settings, terminal: &Arc<Terminal>) -> Result<Outcome> {
     let subject = take_subject(&mut settings)?;
-    let trainer = build_trainer(&settings.resolve_for_eval()?, terminal).await?;
+    let trainer = build_trainer(settings.resolve_for_eval()?, terminal).await?;
     let summary = trainer.evaluate(subject).await?;
     terminal.summarize_evaluation(&summary);
-    Ok(exit_status(&summary))
+    Ok(outcome_of(&summary))
 }
 
-fn exit_status(summary: &Summary) -> u8 {
-    if summary.interrupted {
-        exit::INTERRUPTED
-    } else {
-        exit::SUCCESS
+fn outcome_of(summary: &Summary) -> Outcome {
+    Outcome {
+        status: if summary.interrupted {
+            exit::INTERRUPTED
+        } else {
+            exit::SUCCESS
+        },
+        result: result_file::of_summary(summary),
     }
 }
 
@@ -139,14 +162,8 @@ fn take_subject(settings: &mut Settings) -> Result<Subject<'static>> {
     Ok(Subject::Endpoint { base_url, api_key })
 }
 
-async fn build_trainer(config: &TrainConfig, terminal: &Arc<Terminal>) -> Result<AgentTrainer> {
-    let mut trainer = match &config.agent {
-        Some(agent) => AgentTrainer::new(config.clone(), rllm_flows::agent(agent).await?),
-        None => AgentTrainer::for_outside_agents(config.clone()),
-    };
-    if let Some(evaluator) = &config.evaluator {
-        trainer = trainer.evaluator(rllm_flows::evaluator(evaluator).await?);
-    }
+async fn build_trainer(config: TrainConfig, terminal: &Arc<Terminal>) -> Result<AgentTrainer> {
+    let trainer = rllm_flows::trainer(config).await?;
     let stop = signals::stop_token()?;
     Ok(trainer.progress(terminal.clone()).stop_on(stop))
 }

@@ -14,29 +14,14 @@ use rllm_common::process::scratch_folder;
 use rllm_trainer_core::internal::Prompts;
 use rllm_trainer_core::internal::room::Readers;
 use rllm_trainer_core::{
-    AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, Retry, Task, async_trait,
+    AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, GroupEvaluator, Retry, Task,
+    async_trait,
 };
 use tokio::process::Command;
 
 use self::line::CommandLine;
-use crate::evaluator_input::EvaluatorInput;
-use crate::{episode, verdict};
-
-/// An agent does not inherit the trainer's own keys, nor the variables that an SDK would prefer to
-/// the ones that we set.
-const WITHHELD_VARIABLES: [&str; 11] = [
-    "ANTHROPIC_API_URL",
-    "ANTHROPIC_AUTH_TOKEN",
-    "HF_TOKEN",
-    "HUGGING_FACE_HUB_TOKEN",
-    "RLLM_GATEWAY_ADMIN_KEY",
-    "RLLM_GATEWAY_API_KEY",
-    "RLLM_GATEWAY_WORKER_KEY",
-    "RLLM_INFERENCE_API_KEY",
-    "TINKER_API_KEY",
-    "VLLM_API_KEY",
-    "WANDB_API_KEY",
-];
+use crate::evaluator_input::{self, EvaluatorInput};
+use crate::{episode, variables, verdict};
 
 const TASK_FILE: &str = "task.json";
 const EPISODE_FILE: &str = "episode.json";
@@ -67,7 +52,7 @@ impl CommandAgent {
             ("{base_url}", &config.base_url),
         ]);
         command.env("RLLM_EPISODE_FILE", scratch.join(EPISODE_FILE));
-        set_environment(&mut command, config);
+        variables::apply(&variables::for_agent(config), command.as_std_mut());
         command
     }
 
@@ -157,38 +142,6 @@ fn retry_if_out_of_files(error: anyhow::Error) -> anyhow::Error {
     error
 }
 
-/// Points the OpenAI and Anthropic SDKs at the rollout's session.
-fn set_environment(command: &mut Command, config: &AgentConfig) {
-    let session_url = config
-        .base_url
-        .strip_suffix("/v1")
-        .unwrap_or(&config.base_url);
-    for name in WITHHELD_VARIABLES {
-        command.env_remove(name);
-    }
-    command.envs([
-        ("OPENAI_BASE_URL", config.base_url.as_str()),
-        ("OPENAI_API_BASE", &config.base_url),
-        ("OPENAI_API_KEY", &config.api_key),
-        ("ANTHROPIC_BASE_URL", session_url),
-        ("ANTHROPIC_API_BASE", session_url),
-        ("ANTHROPIC_API_KEY", &config.api_key),
-        ("RLLM_MODEL", &config.model),
-        ("RLLM_SESSION_UID", &config.session_uid),
-    ]);
-
-    // A proxy could not reach a gateway on this machine's loopback.
-    let exempt = std::env::var("no_proxy")
-        .or_else(|_| std::env::var("NO_PROXY"))
-        .unwrap_or_default();
-    if exempt != "*" {
-        let exempt = format!("127.0.0.1,{exempt}");
-        for name in ["no_proxy", "NO_PROXY"] {
-            command.env(name, exempt.trim_end_matches(','));
-        }
-    }
-}
-
 /// An evaluator keeps the user's environment, so a judge's calls go to the user's own provider.
 pub(crate) struct CommandEvaluator {
     line: CommandLine,
@@ -221,16 +174,36 @@ impl CommandEvaluator {
     async fn judge(&self, input: EvaluatorInput) -> Result<EvalOutput> {
         let line = input.chunks().chain([b"\n".to_vec()]);
         let output = process::run(self.line.command(&[]), line, None).await?;
-        verdict::parse(find_verdict(&output.text))
+        let (printed, verdict) = split_verdict(&output.text);
+        let mut score = verdict::parse(verdict)?;
+        verdict::keep_printed(&mut score, &format!("{printed}\n{}", output.stderr));
+        Ok(score)
     }
 }
 
-/// The verdict is the last line, or the last object if that was printed over several lines.
-fn find_verdict(stdout: &str) -> &str {
-    let last_line = stdout.trim_end().lines().next_back().unwrap_or_default();
-    if last_line != "}" {
-        return last_line;
+#[async_trait]
+impl GroupEvaluator for CommandEvaluator {
+    async fn evaluate_group(&self, task: &Task, episodes: &[&Episode]) -> Result<Vec<EvalOutput>> {
+        let line = format!("{}\n", evaluator_input::of_group(task, episodes));
+        let input = std::iter::once(line.into_bytes());
+        let output = process::run(self.line.command(&[]), input, None).await?;
+        let (printed, verdicts) = split_verdict(&output.text);
+        let mut scores = verdict::parse_list(verdicts)?;
+        for score in &mut scores {
+            verdict::keep_printed(score, &format!("{printed}\n{}", output.stderr));
+        }
+        Ok(scores)
     }
-    let start = stdout.rfind("\n{").unwrap_or(0);
-    &stdout[start..]
+}
+
+/// Splits what an evaluator printed first from its verdict. That is the last line, or the last
+/// object or list if that was printed over several lines.
+fn split_verdict(stdout: &str) -> (&str, &str) {
+    let stdout = stdout.trim_end();
+    let opening = match stdout.lines().next_back() {
+        Some("}") => "\n{",
+        Some("]") => "\n[",
+        _ => "\n",
+    };
+    stdout.split_at(stdout.rfind(opening).unwrap_or(0))
 }

@@ -111,6 +111,11 @@ impl EvaluatorInput {
     }
 }
 
+/// The JSON `{task, episodes}` that a group evaluator reads.
+pub(crate) fn of_group(task: &Task, episodes: &[&Episode]) -> Value {
+    json!({"task": task, "episodes": episodes})
+}
+
 /// Removes a member from an object, and returns its items.
 fn take_list(object: &mut Value, key: &str) -> Vec<Value> {
     match object

@@ -10,12 +10,13 @@ use reqwest::{Body, Response, StatusCode, Url};
 use rllm_trainer_core::internal::Prompts;
 use rllm_trainer_core::internal::room::{Readers, SMALL_BYTES, Turn};
 use rllm_trainer_core::{
-    AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, Retry, Task, async_trait,
+    AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, GroupEvaluator, Retry, Task,
+    async_trait,
 };
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::evaluator_input::EvaluatorInput;
+use crate::evaluator_input::{self, EvaluatorInput};
 use crate::{episode, size, verdict};
 
 /// An error quotes this much of the end of a failed reply.
@@ -198,5 +199,13 @@ impl Evaluator for Service {
     ) -> Result<EvalOutput> {
         self.judge(EvaluatorInput::with_prompts(episode, prompts))
             .await
+    }
+}
+
+#[async_trait]
+impl GroupEvaluator for Service {
+    async fn evaluate_group(&self, task: &Task, episodes: &[&Episode]) -> Result<Vec<EvalOutput>> {
+        let reply = self.post(evaluator_input::of_group(task, episodes)).await?;
+        verdict::parse_list(&reply.text)
     }
 }

@@ -1,10 +1,13 @@
 //! Reads what an outside evaluator said.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rllm_trainer_core::EvalOutput;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::size::{self, Place};
+
+const PRINTED_BYTES: usize = 16 << 10;
 
 /// Parses a verdict: a number, a boolean, or an object with a `reward`.
 pub(crate) fn parse(text: &str) -> Result<EvalOutput> {
@@ -13,6 +16,29 @@ pub(crate) fn parse(text: &str) -> Result<EvalOutput> {
         let start: String = text.chars().take(200).collect();
         format!("cannot read its verdict {start:?}")
     })
+}
+
+/// Parses a JSON list of verdicts.
+pub(crate) fn parse_list(text: &str) -> Result<Vec<EvalOutput>> {
+    let text = text.trim_start_matches('\u{feff}').trim();
+    let verdicts: Vec<&RawValue> = serde_json::from_str(text).map_err(|_| {
+        anyhow!("it should give a JSON list with a score for each episode, not {text:.200}")
+    })?;
+    verdicts
+        .iter()
+        .map(|verdict| parse(verdict.get()))
+        .collect()
+}
+
+/// Saves the end of what an evaluator printed with its episode.
+pub(crate) fn keep_printed(output: &mut EvalOutput, printed: &str) {
+    let printed = printed.trim();
+    let start = printed.ceil_char_boundary(printed.len().saturating_sub(PRINTED_BYTES));
+    if !printed.is_empty() {
+        output
+            .metadata
+            .insert("evaluator_output".into(), printed[start..].into());
+    }
 }
 
 fn parse_trimmed(text: &str) -> Result<EvalOutput> {

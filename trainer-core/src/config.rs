@@ -3,6 +3,7 @@
 mod choices;
 mod interpolate;
 mod layers;
+mod rllm_keys;
 mod sources;
 mod validate;
 mod words;
@@ -47,10 +48,12 @@ section! {
     TrainConfig {
         /// Where the command trains.
         backend: BackendKind = BackendKind::Local,
-        /// The command's agent: a built-in's name, a URL, or a command line.
+        /// The command's agent: a built-in's name, a Python function, a URL, or a command line.
         agent: Option<String> = None,
-        /// The command's evaluator: a built-in's name, a URL, or a command line.
+        /// The command's evaluator, in the same forms.
         evaluator: Option<String> = None,
+        /// What scores all rollouts of a task together, in the same forms.
+        group_evaluator: Option<String> = None,
         /// The URL of a standalone gateway. Unset, the run has one of its own.
         gateway: Option<String> = None,
         /// The name that related runs are kept under.
@@ -73,6 +76,10 @@ section! {
         algorithm: AlgorithmConfig = AlgorithmConfig::default(),
         /// How rollouts are run.
         workflow: WorkflowConfig = WorkflowConfig::default(),
+        /// How Python functions are run.
+        python: PythonConfig = PythonConfig::default(),
+        /// The built-in group evaluator.
+        judge: JudgeConfig = JudgeConfig::default(),
         /// The local backend.
         local: LocalConfig = LocalConfig::default(),
         /// Servers that sample in the local backend's place.
@@ -269,6 +276,31 @@ section! {
         compact_episodes: bool = false,
         /// MiB of an agent's and an evaluator's own data that a scored episode keeps for the log.
         max_logged_mib: usize = 4,
+    }
+}
+
+section! {
+    /// The `python` section.
+    PythonConfig {
+        /// The command line of the Python that runs functions.
+        #[serde(deserialize_with = "words::deserialize")]
+        program: Vec<String> = vec!["python3".into()],
+        /// Whether each call of the agent has a process to itself, and not only a thread.
+        fork_agent: bool = true,
+        /// The same for the evaluators.
+        fork_evaluator: bool = true,
+    }
+}
+
+section! {
+    /// The `judge` section. The key is in `RLLM_JUDGE_API_KEY`.
+    JudgeConfig {
+        /// The model that judges.
+        model: Option<String> = None,
+        /// Its OpenAI-compatible endpoint. `None` is what OpenAI's own client would use.
+        base_url: Option<String> = None,
+        /// What makes one rollout better than another.
+        rubric: Option<String> = None,
     }
 }
 

@@ -20,6 +20,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use self::files::DataFile;
 pub(crate) use self::files::Purpose;
+pub use self::files::REASONING_GYM;
 pub(crate) use self::hiding::visible_task;
 pub(crate) use self::order::TaskOrder;
 pub(crate) use self::row::session_task;
@@ -34,6 +35,8 @@ pub(crate) struct Usage {
     /// It is `None` where the agents run elsewhere.
     pub agent: Option<Arc<dyn AgentFlow>>,
     pub evaluator: Option<Arc<dyn Evaluator>>,
+    /// The command line of the Python that generates tasks.
+    pub python: Vec<String>,
 }
 
 pub(crate) struct Dataset {
@@ -52,7 +55,7 @@ impl Dataset {
     /// on, or that the evaluator could never score, is an error.
     pub async fn open(source: &str, config: &DataConfig, usage: Usage) -> Result<Self> {
         let open = async {
-            let files = files::find(source, usage.purpose).await?;
+            let files = files::find(source, usage.purpose, &usage.python).await?;
             let config = config.clone();
             let source = source.to_owned();
             let read = move || {

@@ -177,8 +177,8 @@ impl Trajectory {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Step {
-    /// From an agent, the `id` of the reply that this step stands for. From then on, the id of its
-    /// trace.
+    /// From an agent, the `id` of the reply that this step stands for, unless `output` shows that
+    /// reply. From then on, the id of its trace.
     #[serde(deserialize_with = "null_as_default")]
     pub id: String,
     /// The messages that were sent.

@@ -76,6 +76,16 @@ pub trait Evaluator: Send + Sync {
     }
 }
 
+/// Scores all episodes of one task together, as when it ranks them.
+#[async_trait]
+pub trait GroupEvaluator: Send + Sync {
+    /// Returns a score for each episode, in their order. An error leaves them all out of training.
+    ///
+    /// Only the last step of each trajectory has `input`. If the run has an [`Evaluator`] too, each
+    /// episode has that one's reward, which the score replaces.
+    async fn evaluate_group(&self, task: &Task, episodes: &[&Episode]) -> Result<Vec<EvalOutput>>;
+}
+
 /// How an agent reaches its model in one rollout.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -125,6 +135,9 @@ pub struct EvalOutput {
     /// Advantages by a step's `id`, for `algorithm.credit: precomputed`.
     #[serde(default, deserialize_with = "null_as_default")]
     pub advantages: BTreeMap<String, StepAdvantage>,
+    /// Why the episode got this score. It is saved with the episode.
+    #[serde(default)]
+    pub reason: Option<String>,
     /// Fields to add to the episode's metadata.
     #[serde(default, deserialize_with = "null_as_default")]
     pub metadata: Map<String, Value>,

@@ -32,7 +32,7 @@ pub use backend::{
 };
 pub use config::TrainConfig;
 pub use episode::{Episode, Step, StepAdvantage, Task, TerminationReason, Trajectory};
-pub use flow::{AgentConfig, AgentFlow, EvalOutput, Evaluator, Retry, Signal};
+pub use flow::{AgentConfig, AgentFlow, EvalOutput, Evaluator, GroupEvaluator, Retry, Signal};
 pub use metrics::Metrics;
 pub use progress::{Phase, Progress};
 pub use saved_model::export;
@@ -46,6 +46,7 @@ pub mod internal {
         Start,
     };
     pub use crate::backend::Gpus;
+    pub use crate::dataset::REASONING_GYM;
     pub use crate::episode::REFERENCE_FIELDS;
     pub use crate::flow::room;
     pub use crate::prompts::Prompts;

@@ -13,7 +13,9 @@ mod environment;
 mod failure;
 mod full_disk;
 mod group;
+mod group_score;
 mod outcomes;
+mod pairing;
 mod rows;
 mod running;
 mod sampling;
@@ -35,13 +37,14 @@ pub(crate) use self::ending::Mishap;
 use self::failure::Failure;
 pub(crate) use self::failure::{Interrupted, Tally, check_not_all_failed};
 pub(crate) use self::group::{is_uniform, settle};
+pub(crate) use self::group_score::ScoredGroup;
 pub(crate) use self::outcomes::count_outcomes;
 pub(crate) use self::running::{RolloutTasks, Running};
 pub(crate) use self::sampling::{derive_seed, sampling_params};
 use crate::config::TrainConfig;
 use crate::disk::Disk;
 use crate::episode::{Episode, Task};
-use crate::flow::{AgentFlow, Evaluator, Pauses};
+use crate::flow::{AgentFlow, Evaluator, GroupEvaluator, Pauses};
 use crate::inference::Outages;
 use crate::progress::{Phase, Progress};
 use crate::prompts::Prompts;
@@ -64,6 +67,7 @@ pub(crate) struct Runner {
     /// It is `None` where the agents run elsewhere.
     pub flow: Option<Arc<dyn AgentFlow>>,
     pub evaluator: Option<Arc<dyn Evaluator>>,
+    pub group_evaluator: Option<Arc<dyn GroupEvaluator>>,
     pub progress: Arc<dyn Progress>,
     pub stop: CancellationToken,
     pub disk: Disk,
@@ -136,13 +140,29 @@ impl Runner {
                 break;
             }
             let ended = running.next().await?;
-            tally.count(&ended.rollout, workflow)?;
+            if !self.is_shown(&ended.rollout) {
+                tally.count(&ended.rollout, workflow)?;
+            }
             done.push(ended);
         }
         done.sort_by_key(|ended| ended.key);
-        let mut rollouts: Vec<Rollout> = done.into_iter().map(|ended| ended.rollout).collect();
-        for group in rollouts.chunk_by_mut(|one, next| one.row == next.row) {
-            settle(group, &self.config);
+        let mut groups: Vec<Vec<Rollout>> = Vec::new();
+        for ended in done {
+            match groups.last_mut() {
+                Some(group) if group[0].row == ended.rollout.row => group.push(ended.rollout),
+                _ => groups.push(vec![ended.rollout]),
+            }
+        }
+
+        let is_validation = phase == Phase::Validation;
+        let scoring = groups
+            .into_iter()
+            .map(|group| self.score_group(group, is_validation));
+        let mut rollouts = Vec::new();
+        for mut group in futures::future::join_all(scoring).await {
+            tally.count_scored(&group, workflow)?;
+            settle(&mut group.rollouts, &self.config);
+            rollouts.extend(group.rollouts);
         }
         Ok(rollouts)
     }

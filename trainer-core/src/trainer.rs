@@ -32,7 +32,7 @@ pub use self::validation::Validation;
 use crate::backend::BackendProvider;
 use crate::config::TrainConfig;
 use crate::disk::Disk;
-use crate::flow::{AgentFlow, Evaluator};
+use crate::flow::{AgentFlow, Evaluator, GroupEvaluator};
 use crate::inference::{Folders, Inference, Setup};
 use crate::progress::{Phase, Progress};
 use crate::rollout::{Interrupted, RolloutTasks, Runner};
@@ -44,6 +44,7 @@ pub struct AgentTrainer {
     config: Arc<TrainConfig>,
     flow: Option<Arc<dyn AgentFlow>>,
     evaluator: Option<Arc<dyn Evaluator>>,
+    group_evaluator: Option<Arc<dyn GroupEvaluator>>,
     progress: Arc<dyn Progress>,
     stop: CancellationToken,
     rollout_tasks: RolloutTasks,
@@ -66,6 +67,7 @@ impl AgentTrainer {
             config: Arc::new(config),
             flow: None,
             evaluator: None,
+            group_evaluator: None,
             progress: Arc::new(()),
             stop: CancellationToken::new(),
             rollout_tasks: RolloutTasks::default(),
@@ -76,6 +78,14 @@ impl AgentTrainer {
     pub fn evaluator(self, evaluator: Arc<dyn Evaluator>) -> Self {
         Self {
             evaluator: Some(evaluator),
+            ..self
+        }
+    }
+
+    /// Scores each task's episodes together with `evaluator`.
+    pub fn group_evaluator(self, evaluator: Arc<dyn GroupEvaluator>) -> Self {
+        Self {
+            group_evaluator: Some(evaluator),
             ..self
         }
     }
@@ -220,6 +230,7 @@ impl AgentTrainer {
             slots: Semaphore::new(self.config.workflow.n_parallel_tasks),
             flow: self.flow.clone(),
             evaluator: self.evaluator.clone(),
+            group_evaluator: self.group_evaluator.clone(),
             progress: Arc::clone(&self.progress),
             stop: self.stop.clone(),
             disk: Disk::new(self.config.training.disk_timeout_s, self.stop.clone()),

@@ -28,6 +28,8 @@ pub(super) struct Output {
     pub text: String,
     /// How much of stdout came before `text`.
     pub dropped_bytes: usize,
+    /// The end of stderr.
+    pub stderr: String,
 }
 
 /// Runs the command with `input` on its stdin. An exit status other than 0 is an error, which holds
@@ -69,6 +71,7 @@ pub(super) async fn run(
     Ok(Output {
         text: stdout.text(),
         dropped_bytes: stdout.dropped,
+        stderr: stderr.text(),
     })
 }
 

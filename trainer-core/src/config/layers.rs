@@ -8,10 +8,14 @@ use rllm_common::settings;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{TrainConfig, interpolate};
+use super::{TrainConfig, interpolate, rllm_keys};
 
 /// Keys whose values are text even where they look like numbers or YAML.
-const TEXT_KEYS: [&str; 15] = [
+const TEXT_KEYS: [&str; 19] = [
+    "group_evaluator",
+    "judge.model",
+    "judge.base_url",
+    "judge.rubric",
     "agent",
     "evaluator",
     "gateway",
@@ -30,7 +34,7 @@ const TEXT_KEYS: [&str; 15] = [
 ];
 
 /// Keys that take a list, or a command line, in which a colon or a `#` is no YAML.
-const LINE_KEYS: [&str; 2] = ["inference.program", "inference.args"];
+const LINE_KEYS: [&str; 3] = ["inference.program", "inference.args", "python.program"];
 
 /// Keys that take text, or a list of texts.
 const SOURCE_KEYS: [&str; 2] = ["data.train", "data.val"];
@@ -173,17 +177,32 @@ fn flatten(config: &TrainConfig) -> Result<Flat> {
     Ok(values)
 }
 
-/// Drops the prefix `rllm.`, under which rLLM keeps two of our sections.
+/// Drops the prefix `rllm.`, under which rLLM keeps three of our sections.
 pub(super) fn canonical(key: &str) -> &str {
     match key.strip_prefix("rllm.") {
-        Some(rest) if rest.starts_with("algorithm") || rest.starts_with("workflow") => rest,
+        Some(rest)
+            if ["algorithm", "workflow", "data"]
+                .iter()
+                .any(|name| rest.starts_with(name)) =>
+        {
+            rest
+        }
         _ => key,
     }
 }
 
 /// Sets `key`, which may name a setting, a whole section, or an entry of a free-form map.
 fn assign(values: &mut Flat, key: &str, value: Value) -> Result<()> {
+    let given_key = key;
     let key = canonical(key);
+    if !values.contains_key(key)
+        && !value.is_object()
+        && let Some(settings) = rllm_keys::translate(given_key, &value)?
+    {
+        return settings
+            .into_iter()
+            .try_for_each(|(key, value)| assign(values, key, value));
+    }
     if let Some(known) = values.get_mut(key) {
         match (known, value) {
             (Value::Object(map), Value::Object(entries)) => map.extend(entries),

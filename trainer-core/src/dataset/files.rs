@@ -3,6 +3,7 @@
 mod card;
 mod hub;
 mod listing;
+mod reasoning_gym;
 mod splits;
 
 use std::collections::HashSet;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::reasoning_gym::PREFIX as REASONING_GYM;
 pub(crate) use self::splits::Purpose;
 
 /// One of a dataset's files.
@@ -17,19 +19,35 @@ pub(super) struct DataFile {
     pub path: PathBuf,
     /// What messages call it. It is `None` if the source names just this file.
     pub name: Option<String>,
+    /// Removes the file, if it was made for this reading.
+    _generated: Option<tempfile::TempPath>,
+}
+
+impl DataFile {
+    fn new(path: PathBuf, name: Option<String>) -> Self {
+        Self {
+            path,
+            name,
+            _generated: None,
+        }
+    }
 }
 
 /// Returns the files in the order in which their rows are read.
-pub(super) async fn find(source: &str, purpose: Purpose) -> Result<Vec<DataFile>> {
+pub(super) async fn find(
+    source: &str,
+    purpose: Purpose,
+    python: &[String],
+) -> Result<Vec<DataFile>> {
     let parts = split_list(source);
     if let [only] = parts[..] {
-        return find_part(only, purpose).await;
+        return find_part(only, purpose, python).await;
     }
 
     let mut files = Vec::new();
     let mut paths = HashSet::new();
     for part in &parts {
-        let found = find_part(part, purpose).await;
+        let found = find_part(part, purpose, python).await;
         for mut file in found.with_context(|| part.to_string())? {
             let name = file.name.get_or_insert_with(|| part.to_string());
             ensure!(paths.insert(file.path.clone()), "it names {name} twice");
@@ -57,9 +75,12 @@ fn split_list(source: &str) -> Vec<&str> {
     parts.filter(|part| !part.is_empty()).collect()
 }
 
-async fn find_part(source: &str, purpose: Purpose) -> Result<Vec<DataFile>> {
+async fn find_part(source: &str, purpose: Purpose, python: &[String]) -> Result<Vec<DataFile>> {
     if let Some(address) = source.strip_prefix("hf://") {
         return hub::download(address, purpose).await;
+    }
+    if let Some(name) = source.strip_prefix(REASONING_GYM) {
+        return Ok(vec![reasoning_gym::generate(name, purpose, python).await?]);
     }
     let path = Path::new(source);
     if path.is_dir() {
@@ -70,10 +91,7 @@ async fn find_part(source: &str, purpose: Purpose) -> Result<Vec<DataFile>> {
     if !path.exists() && listing::is_glob(source) {
         return find_glob(source);
     }
-    Ok(vec![DataFile {
-        path: path.into(),
-        name: None,
-    }])
+    Ok(vec![DataFile::new(path.into(), None)])
 }
 
 fn find_glob(glob: &str) -> Result<Vec<DataFile>> {
@@ -93,10 +111,7 @@ fn find_glob(glob: &str) -> Result<Vec<DataFile>> {
 }
 
 fn files_in(folder: &Path, names: Vec<String>) -> Vec<DataFile> {
-    let file = |name: String| DataFile {
-        path: folder.join(&name),
-        name: Some(name),
-    };
+    let file = |name: String| DataFile::new(folder.join(&name), Some(name));
     names.into_iter().map(file).collect()
 }
 

@@ -89,14 +89,15 @@ impl Runner {
 
         let was_scored = session.reward.is_some();
         // The run's own evaluator decides, if it has one.
-        let given = if self.evaluator.is_some() {
+        let given = if self.evaluator.is_some() || self.group_evaluator.is_some() {
             None
         } else {
             given_score(session)
         };
         let mut rollout = match self.score(&mut episode, &prompts, given, false).await {
             Ok(()) => {
-                if !was_scored {
+                // With only a group evaluator, the episode has no score of its own to send.
+                if !was_scored && self.evaluator.is_some() {
                     self.send_score(&episode).await?;
                 }
                 Rollout::for_training(NO_ROW, episode, &prompts)

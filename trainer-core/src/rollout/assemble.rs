@@ -51,7 +51,8 @@ impl Runner {
             let call = DeliveredCall::from_trace(trace, prompts, must_be_trainable);
             calls.push(call.map_err(AssemblyError::Untrainable)?);
         }
-        enrich(&mut episode, calls).map_err(|error| AssemblyError::Failed(error.into()))?;
+        enrich(&mut episode, calls, prompts)
+            .map_err(|error| AssemblyError::Failed(error.into()))?;
 
         // A trajectory's last call shows the whole conversation. The traces keep the others.
         for trajectory in &mut episode.trajectories {

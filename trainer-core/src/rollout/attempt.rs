@@ -196,6 +196,7 @@ mod tests {
             tasks: Default::default(),
             flow: Some(Arc::new(Stuck(sender))),
             evaluator: None,
+            group_evaluator: None,
             progress: Arc::new(()),
             stop: CancellationToken::new(),
             disk: Default::default(),

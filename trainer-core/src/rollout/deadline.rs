@@ -40,9 +40,10 @@ impl Runner {
     /// Runs an evaluator. One that passes its deadline has cleaned up when this returns.
     pub(super) async fn run_evaluator<T>(
         &self,
+        who: &str,
         evaluation: impl Future<Output = Result<T>>,
     ) -> Result<T, Failure> {
-        let failure = match self.within_deadline("the evaluator", evaluation).await {
+        let failure = match self.within_deadline(who, evaluation).await {
             Ok(output) => return Ok(output),
             Err(failure) => failure,
         };

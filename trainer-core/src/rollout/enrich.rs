@@ -1,6 +1,6 @@
 //! Fills an episode with the calls that the gateway recorded.
 //!
-//! Calls are placed by id and by name, never by position.
+//! Calls are placed by id, by content and by name, never by position.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Once};
@@ -10,6 +10,7 @@ use rllm_gateway::Trace;
 use rllm_gateway::internal::{DEFAULT_TRAJECTORY, RecordedStep};
 use serde_json::Value;
 
+use super::pairing::Pairing;
 use crate::episode::{Episode, Step, Trajectory};
 use crate::prompts::Prompts;
 
@@ -111,7 +112,11 @@ fn check_trainable(trace: &Trace, prompts: &Prompts) -> Result<()> {
 }
 
 /// Puts every call in exactly one of the episode's trajectories.
-pub(super) fn enrich(episode: &mut Episode, mut calls: Vec<DeliveredCall>) -> Result<()> {
+pub(super) fn enrich(
+    episode: &mut Episode,
+    mut calls: Vec<DeliveredCall>,
+    prompts: &Prompts,
+) -> Result<()> {
     share_grammars(&mut calls);
     if episode.answer().is_none() {
         let last_reply = calls
@@ -126,7 +131,7 @@ pub(super) fn enrich(episode: &mut Episode, mut calls: Vec<DeliveredCall>) -> Re
         }
     }
 
-    let declared = take_declared_steps(&mut episode.trajectories, &calls)?;
+    let declared = take_declared_steps(&mut episode.trajectories, &calls, prompts)?;
     place_calls(&mut episode.trajectories, calls, &declared)?;
 
     if episode.trajectories.is_empty() {
@@ -161,30 +166,67 @@ fn share_grammars(calls: &mut [DeliveredCall]) {
     }
 }
 
-/// Takes the steps that the agent listed out of its trajectories, and returns them by their ids.
+/// Takes the steps that the agent listed out of its trajectories, and returns them by the place of
+/// their calls.
 fn take_declared_steps(
     trajectories: &mut [Trajectory],
     calls: &[DeliveredCall],
-) -> Result<HashMap<String, DeclaredStep>> {
-    let known_ids: HashSet<&str> = calls.iter().flat_map(DeliveredCall::ids).collect();
-    let mut declared = HashMap::new();
-    for (index, trajectory) in trajectories.iter_mut().enumerate() {
-        for step in std::mem::take(&mut trajectory.steps) {
-            let id = step.id.clone();
-            ensure!(
-                known_ids.contains(id.as_str()),
-                "a step's `id` must be the `id` of a reply in its session, and {id:?} is not"
-            );
-            ensure!(!declared.contains_key(&id), "two steps have the id {id:?}");
-            declared.insert(
-                id,
-                DeclaredStep {
-                    trajectory: index,
-                    step,
-                },
-            );
+    prompts: &Prompts,
+) -> Result<HashMap<usize, DeclaredStep>> {
+    let mut by_id: HashMap<&str, Vec<usize>> = HashMap::new();
+    for (place, call) in calls.iter().enumerate() {
+        for id in call.ids() {
+            by_id.entry(id).or_default().push(place);
         }
     }
+    // One role that lists every call leaves no doubt whose they are, whatever its steps show.
+    let lists_all = matches!(trajectories, [only] if only.steps.len() == calls.len());
+
+    let mut pairing = Pairing::new(calls.iter().map(|call| &call.step).collect(), prompts);
+    let mut declared = HashMap::new();
+    let mut without_id = Vec::new();
+    for (trajectory, role) in trajectories.iter_mut().enumerate() {
+        for step in std::mem::take(&mut role.steps) {
+            // The choices of one reply share its id.
+            let Some(places) = by_id.get(step.id.as_str()) else {
+                without_id.push(DeclaredStep { trajectory, step });
+                continue;
+            };
+            for place in places {
+                pairing.take(*place);
+                let listed = DeclaredStep {
+                    trajectory,
+                    step: step.clone(),
+                };
+                ensure!(
+                    declared.insert(*place, listed).is_none(),
+                    "two steps have the id {:?}",
+                    step.id
+                );
+            }
+        }
+    }
+
+    let mut unpaired = Vec::new();
+    for listed in without_id {
+        match pairing.take_by_content(&listed.step) {
+            Some(place) => drop(declared.insert(place, listed)),
+            None => unpaired.push(listed),
+        }
+    }
+    let free: Vec<usize> = (0..calls.len())
+        .filter(|place| !declared.contains_key(place))
+        .collect();
+    if let Some(DeclaredStep { step, .. }) = unpaired
+        .iter()
+        .find(|it| !lists_all || !it.step.id.is_empty())
+    {
+        bail!(
+            "a step's `id` must be the `id` of a reply in its session, and {:?} is not; nor does the step show the text of a reply",
+            step.id
+        );
+    }
+    declared.extend(free.into_iter().zip(unpaired));
     Ok(declared)
 }
 
@@ -192,7 +234,7 @@ fn take_declared_steps(
 fn place_calls(
     trajectories: &mut Vec<Trajectory>,
     calls: Vec<DeliveredCall>,
-    declared: &HashMap<String, DeclaredStep>,
+    declared: &HashMap<usize, DeclaredStep>,
 ) -> Result<()> {
     // An agent's only trajectory takes its unnamed calls, unless it is plainly one role of several.
     let takes_unnamed_calls = match trajectories.as_slice() {
@@ -204,9 +246,8 @@ fn place_calls(
         }
         _ => false,
     };
-    for mut call in calls {
-        let listed = call.ids().find_map(|id| declared.get(id));
-        let index = if let Some(listed) = listed {
+    for (place, mut call) in calls.into_iter().enumerate() {
+        let index = if let Some(listed) = declared.get(&place) {
             call.annotate(&listed.step);
             listed.trajectory
         } else if takes_unnamed_calls && call.agent.is_none() {
@@ -302,7 +343,7 @@ mod tests {
             ..Trajectory::named("judge")
         });
         let calls = ["a", "b"].map(|id| deliver(trace(id, &[2], json!({})), true).unwrap());
-        enrich(&mut episode, calls.into()).unwrap();
+        enrich(&mut episode, calls.into(), &Prompts::default()).unwrap();
         let placed = episode.trajectories.iter().map(|role| {
             (
                 role.name.as_str(),

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::Rollout;
+use super::{Rollout, ScoredGroup};
 use crate::config::WorkflowConfig;
 use crate::episode::TerminationReason;
 
@@ -40,6 +40,12 @@ impl Tally {
             ended: 0,
             failed: 0,
         }
+    }
+
+    /// Counts the rollouts that had to wait for their group evaluator.
+    pub fn count_scored(&mut self, group: &ScoredGroup, workflow: &WorkflowConfig) -> Result<()> {
+        let mut places = group.shown.iter();
+        places.try_for_each(|place| self.count(&group.rollouts[*place], workflow))
     }
 
     /// Counts a rollout that has ended, and returns an error once too many have failed.

@@ -29,13 +29,26 @@ impl Runner {
             output
         } else if let Some(evaluator) = &self.evaluator {
             self.evaluate(evaluator.as_ref(), episode, prompts).await?
+        } else if self.group_evaluator.is_some() {
+            // This stands in until the episode's group is whole.
+            EvalOutput::default()
         } else {
             agents_own_score(episode)?
         };
+        let needs_advantages = !is_validation && self.group_evaluator.is_none();
+        Ok(self.give_score(episode, output, needs_advantages)?)
+    }
 
+    /// With `needs_advantages`, precomputed credit must now be there for every step.
+    pub(super) fn give_score(
+        &self,
+        episode: &mut Episode,
+        output: EvalOutput,
+        needs_advantages: bool,
+    ) -> Result<()> {
         let credit = self.config.algorithm.credit;
         apply(episode, output, credit)?;
-        if credit == Credit::Precomputed && !is_validation {
+        if credit == Credit::Precomputed && needs_advantages {
             for step in episode.all_steps() {
                 check_advantage(step)?;
             }
@@ -61,7 +74,7 @@ impl Runner {
         });
     }
 
-    fn timeout_score(&self, episode: &Episode) -> Option<EvalOutput> {
+    pub(super) fn timeout_score(&self, episode: &Episode) -> Option<EvalOutput> {
         if episode.termination_reason != Some(TerminationReason::Timeout) {
             return None;
         }
@@ -87,7 +100,7 @@ impl Runner {
             } else {
                 evaluator.evaluate_compact(episode, prompts)
             };
-            match self.run_evaluator(evaluation).await {
+            match self.run_evaluator("the evaluator", evaluation).await {
                 Ok(output) => return Ok(output),
                 Err(_) if attempts < workflow.retry_limit => attempts += 1,
                 Err(failure) => return Err(failure.cause),
@@ -149,6 +162,11 @@ fn apply(episode: &mut Episode, output: EvalOutput, credit: Credit) -> Result<()
         episode.metrics.insert(signal.name, signal.value);
     }
     episode.metadata.extend(output.metadata);
+    if let Some(reason) = output.reason {
+        episode
+            .metadata
+            .insert("evaluator_reason".into(), reason.into());
+    }
     Ok(())
 }
 

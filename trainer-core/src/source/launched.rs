@@ -5,14 +5,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use tokio::task::JoinSet;
 
 use super::{Skipped, StepRollouts};
 use crate::config::TrainConfig;
 use crate::dataset::{Dataset, TaskOrder};
 use crate::position::{Lineage, SourcePosition};
 use crate::progress::Phase;
-use crate::rollout::{Job, Rollout, Runner, Running, SkipReason, Tally, derive_seed};
+use crate::rollout::{Job, Rollout, Runner, Running, ScoredGroup, SkipReason, Tally, derive_seed};
 
 pub(crate) struct Launched {
     config: Arc<TrainConfig>,
@@ -25,6 +26,8 @@ pub(crate) struct Launched {
     running: Running<Place>,
     /// For each draw that is under way, the rollouts that have ended, by member.
     groups: BTreeMap<usize, BTreeMap<usize, Rollout>>,
+    /// The whole groups that are being scored together, by draw. They stay in `groups` until then.
+    scoring: JoinSet<(usize, ScoredGroup)>,
 }
 
 /// Says which rollout of which group one is.
@@ -51,6 +54,7 @@ impl Launched {
             interrupted: position.unfinished_draws.into(),
             running: Running::new(),
             groups: BTreeMap::new(),
+            scoring: JoinSet::new(),
         }
     }
 
@@ -175,26 +179,41 @@ impl Launched {
         Ok(())
     }
 
-    /// Waits for the next group whose rollouts have all ended.
-    async fn next_group(&mut self, runner: &Runner, tally: &mut Tally) -> Result<FullGroup> {
+    /// Waits for the next group whose rollouts have all ended and are scored.
+    async fn next_group(&mut self, runner: &Arc<Runner>, tally: &mut Tally) -> Result<FullGroup> {
+        let workflow = &runner.config.workflow;
         loop {
             let done = tally.ended.min(tally.planned);
             runner.progress.phase(Phase::Rollouts, done, tally.planned);
-            let ended = self.running.next().await?;
-            tally.count(&ended.rollout, &self.config.workflow)?;
+            let ended = tokio::select! {
+                biased;
+                Some(scored) = self.scoring.join_next() => {
+                    let (draw, group) = scored?;
+                    self.groups.remove(&draw);
+                    tally.count_scored(&group, workflow)?;
+                    return Ok(FullGroup { draw, rollouts: group.rollouts });
+                }
+                ended = self.running.next(), if !self.running.is_empty() => ended?,
+                else => bail!("no rollout is running"),
+            };
+            if !runner.is_shown(&ended.rollout) {
+                tally.count(&ended.rollout, workflow)?;
+            }
 
             let Place { draw, member } = ended.key;
-            let mut group = self.groups.remove(&draw).unwrap_or_default();
+            let group = self.groups.entry(draw).or_default();
             group.insert(member, ended.rollout);
             if group.len() == self.config.algorithm.group_size {
-                let rollouts = group.into_values().collect();
-                return Ok(FullGroup { draw, rollouts });
+                let rollouts = std::mem::take(group).into_values().collect();
+                let runner = Arc::clone(runner);
+                self.scoring
+                    .spawn(async move { (draw, runner.score_group(rollouts, false).await) });
             }
-            self.groups.insert(draw, group);
         }
     }
 
     pub(super) async fn shut_down(&mut self) {
+        self.scoring.shutdown().await;
         self.running.shut_down().await;
     }
 }

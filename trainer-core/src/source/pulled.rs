@@ -113,7 +113,9 @@ impl Pulled {
                     row: taken_groups,
                     ..member.rollout
                 });
-                if batch.add(group.collect(), &config) {
+                let group = runner.score_group(group.collect(), false).await;
+                tally.count_scored(&group, &config.workflow)?;
+                if batch.add(group.rollouts, &config) {
                     kept_groups += 1;
                 }
                 taken_groups += 1;
@@ -185,7 +187,9 @@ impl Pulled {
             match adoption {
                 Adoption::Skipped(episode, reason) => skipped.add(&episode, reason)?,
                 Adoption::Accepted(rollout) => {
-                    tally.count(&rollout, &self.config.workflow)?;
+                    if !runner.is_shown(&rollout) {
+                        tally.count(&rollout, &self.config.workflow)?;
+                    }
                     let member = Member {
                         cursor,
                         arrived: Instant::now(),

@@ -27,7 +27,7 @@ impl AgentTrainer {
             Some(train) => Some(self.open(train, Purpose::Training).await?),
             None => None,
         };
-        let pulled = Pulled::new(tasks, config, self.evaluator.is_some(), &position.source)?;
+        let pulled = Pulled::new(tasks, config, self.has_evaluator(), &position.source)?;
         Ok(Source::Pulled(pulled))
     }
 
@@ -52,10 +52,14 @@ impl AgentTrainer {
         Ok(tasks)
     }
 
+    fn has_evaluator(&self) -> bool {
+        self.evaluator.is_some() || self.group_evaluator.is_some()
+    }
+
     /// A run must be able to score the tasks that it rolls out itself.
     fn check_can_score(&self) -> Result<()> {
         ensure!(
-            self.evaluator.is_some() || self.config.workflow.trust_agent_rewards,
+            self.has_evaluator() || self.config.workflow.trust_agent_rewards,
             "no evaluator is set: give --evaluator, or `evaluator`"
         );
         Ok(())
@@ -66,6 +70,7 @@ impl AgentTrainer {
             purpose,
             agent: self.flow.clone(),
             evaluator: self.evaluator.clone(),
+            python: self.config.python.program.clone(),
         };
         Dataset::open(source, &self.config.data, usage).await
     }

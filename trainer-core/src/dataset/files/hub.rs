@@ -20,7 +20,7 @@ pub(super) async fn download(address: &str, purpose: Purpose) -> Result<Vec<Data
     let path = &repository.path;
     if DataName::parse(path).is_some() && !listing::is_glob(path) {
         let path = repository.download(path).await?;
-        return Ok(vec![DataFile { path, name: None }]);
+        return Ok(vec![DataFile::new(path, None)]);
     }
 
     let source = format!("hf://{address}");
@@ -60,10 +60,8 @@ pub(super) async fn download(address: &str, purpose: Purpose) -> Result<Vec<Data
 
 async fn download_file(repository: &DatasetRepository, name: String) -> Result<DataFile> {
     let downloaded = repository.download(&name).await;
-    Ok(DataFile {
-        path: downloaded.with_context(|| format!("cannot download {name}"))?,
-        name: Some(name),
-    })
+    let path = downloaded.with_context(|| format!("cannot download {name}"))?;
+    Ok(DataFile::new(path, Some(name)))
 }
 
 async fn read_card(repository: &DatasetRepository, all: &[String]) -> Result<Card> {
