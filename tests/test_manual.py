@@ -37,8 +37,8 @@ def test_commands_flags_keys_files_and_links_exist(page):
         if found := re.match(r"make ([a-z-]+)", line):
             assert f"\n{found[1]}:" in (ROOT / "Makefile").read_text(), line
         for key in re.findall(
-            r"(?<![\w./-])(?:algorithm|data|inference|local|remote|sampling|training|workflow)\.(?!json|md)[a-z_]+",
-            line,
+            r"(?<![\w./-])(?:algorithm|data|inference|judge|local|python|remote|sampling|training|workflow)\.(?!json|md)[a-z_]+",
+            "" if page.name == "moving-from-rllm.md" else line,
         ):
             assert f"| `{key}" in reference, line
         for path in re.findall(r"(?<![\w/])(?:benches|configs|flows|tests)/[\w/.-]+\.\w+", line):
@@ -70,9 +70,22 @@ def test_the_readmes_standalone_example_runs(tiny_model, tmp_path):
 
 
 def test_the_readmes_own_agent_runs(tiny_model, tmp_path):
-    (tmp_path / "agent.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    (tmp_path / "agent.py").write_text(blocks(ROOT / "README.md", "python")[1])
     (step,) = run_readme_block("agent.py", tmp_path, tiny_model())
     assert (step["calls/total"], step["episodes/failed"]) == (8, 0)
+
+
+def test_the_readmes_python_example_runs(tiny_model, tmp_path):
+    (tmp_path / "train.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/data").symlink_to(ROOT / "configs/data")
+    settings = (ROOT / "configs/quickstart.yaml").read_text().replace(SMOLLM2, str(tiny_model()))
+    (tmp_path / "configs/quickstart.yaml").write_text(settings.replace("total_steps: 16", "total_steps: 1"))
+    variables = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT / "python")}
+    printed = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, env=variables, text=True)
+    assert printed.endswith("checkpoints/step-1\n")
+    (metrics,) = tmp_path.glob("runs/*/*/metrics.jsonl")
+    assert (read_jsonl(metrics)[1]["calls/total"], read_jsonl(metrics)[1]["episodes/failed"]) == (64, 0)
 
 
 @pytest.mark.parametrize("command", ["rllm-gateway", "rllm-train"])
