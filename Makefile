@@ -13,6 +13,7 @@ NODE_PACKAGES := $(CACHE)/node/.$(firstword $(shell cksum tests/package.json))
 INTEROP_PACKAGES := $(CACHE)/interop-node/.$(firstword $(shell cksum tests/interop/package.json))
 LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-server)
 SKYRL := $(CACHE)/skyrl/.0.5.0
+FRAMEWORKS := $(CACHE)/frameworks/.$(firstword $(shell cksum tests/interop/frameworks-requirements.txt))
 COOKBOOK := $(VENV)/.tinker-cookbook-0.8.1
 # The oldest Tinker SDK that our server is tested with. It shares the newest one's dependencies.
 OLDER_TINKER_VERSION := 0.38.0
@@ -36,7 +37,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := env RLLM_BIN="$(abspath $(BIN))" RLLM_VLLM="$(VLLM_COMMAND)" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: gpu-report demo build wheel test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-remote bench-sampling bench-staleness
+.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-remote bench-sampling bench-staleness
 
 demo: build
 	$(BIN)/rllm-train demo
@@ -47,6 +48,9 @@ build: $(LIBTORCH_SOURCE)
 
 wheel: $(TEST_TOOLS)
 	LIBTORCH="$(LIBTORCH)" "$(VENV)/bin/pip" wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+wheel-lite: $(TEST_TOOLS)
+	"$(VENV)/bin/pip" wheel --no-build-isolation --no-deps --wheel-dir dist ./python/lite
 
 # Three workers keep two cores busy, since tests often wait. Each has one thread, since libtorch's threads spin.
 test: $(TEST_TOOLS) $(NODE_PACKAGES)
@@ -66,14 +70,14 @@ check-without-libtorch:
 	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run. Those that might call home get only loopback.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
 	OMP_NUM_THREADS=1 PYTHONPATH="$(dir $(OLDER_TINKER))" RLLM_EXPECTED_SDK=$(OLDER_TINKER_VERSION) $(PYTEST) tests/test_tinker_server.py
 	$(PYTEST) tests/interop/test_llama_cpp.py
 	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
 	$(ONLY_LOOPBACK) $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py
 
 # Installs the last commit outside the checkout, in each way that the README gives.
-test-install: wheel
+test-install: wheel-lite wheel
 	LIBTORCH="$(LIBTORCH)" $(PYTEST) tests/install
 
 # For example: make fuzz FUZZ_SECONDS=600 FUZZ_TARGETS="json sse"
@@ -143,6 +147,11 @@ $(SKYRL):
 	"$(@D)/python/bin/uv" venv --clear --system-site-packages --python "$(@D)/python/bin/python" "$(@D)/venv"
 	"$(@D)/python/bin/uv" pip install --python "$(@D)/venv" --requirement tests/interop/skyrl-requirements.txt
 	"$(@D)/python/bin/uv" pip install --python "$(@D)/venv" --no-deps skyrl==0.5.0 peft==0.18.1 accelerate
+	touch "$@"
+
+$(FRAMEWORKS):
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/pip" install --quiet --requirement tests/interop/frameworks-requirements.txt
 	touch "$@"
 
 $(COOKBOOK): $(TEST_TOOLS)

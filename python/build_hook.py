@@ -1,4 +1,4 @@
-"""Builds both commands with cargo, against the torch that pip has fetched, and puts them into the wheel."""
+"""Builds both commands with cargo, and puts them into the wheel. The full one links to the torch that pip fetches."""
 
 import importlib.util
 import os
@@ -23,15 +23,17 @@ class CargoHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if shutil.which("cargo") is None:
             raise RuntimeError("building needs Rust 1.95 and a C++ compiler; see https://rustup.rs")
-        target = Path(self.root, os.environ.get("CARGO_TARGET_DIR", "target"))
-        variables = {
-            "CARGO_TARGET_DIR": str(target),
-            "LIBTORCH": os.environ.get("LIBTORCH") or libtorch(),
-            "RLLM_INSTALLED_LIBTORCH": "$ORIGIN/../../torch",
-        }
+        root = Path(__file__).parent.parent.resolve()
+        target = root / os.environ.get("CARGO_TARGET_DIR", "target")
+        variables = {"CARGO_TARGET_DIR": str(target)}
         # As `make build` does, so that the two share what is compiled.
-        build = "cargo build --locked --release --workspace --features local --bins --examples"
-        subprocess.run(build.split(), cwd=self.root, env=os.environ | variables, check=True)
+        build = "cargo build --locked --release --workspace --bin rllm-gateway --bin rllm-train"
+        if self.config.get("libtorch", True):
+            variables["LIBTORCH"] = os.environ.get("LIBTORCH") or libtorch()
+            variables["RLLM_INSTALLED_LIBTORCH"] = "$ORIGIN/../../torch"
+            build = "cargo build --locked --release --workspace --features local --bins --examples"
+            build_data["force_include"][str(root / "python/needs-libtorch")] = "rllm_train/bin/needs-libtorch"
+        subprocess.run(build.split(), cwd=root, env=os.environ | variables, check=True)
         for command in ("rllm-gateway", "rllm-train"):
             build_data["force_include"][str(target / "release" / command)] = f"rllm_train/bin/{command}"
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
