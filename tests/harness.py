@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("RLLM_BIN", ROOT / "target/release"))
+CACHE = Path(os.environ.get("RLLM_CACHE", Path.home() / ".cache/rllm"))
 TRAIN = BIN / "rllm-train"
 GATEWAY = BIN / "rllm-gateway"
 PROGRAMS = ROOT / "tests/programs"
@@ -50,8 +51,7 @@ def is_running(pid):
 
 def node_script(script, folder, packages="node"):
     """A copy of a script, in a place from which Node finds the packages that `make` installed."""
-    cache = Path(os.environ.get("RLLM_CACHE", Path.home() / ".cache/rllm"))
-    (folder / "node_modules").symlink_to(cache / packages / "node_modules")
+    (folder / "node_modules").symlink_to(CACHE / packages / "node_modules")
     return shutil.copy(script, folder)
 
 

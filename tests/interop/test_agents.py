@@ -1,20 +1,14 @@
 """Vercel's SDK, Codex and Claude Code. They call their vendors by default, so they run where only loopback exists."""
 
 import json
-import socket
 from pathlib import Path
 
 import pytest
 from harness import node_script, run_agent
 from scripted_model import TOOL_TURNS, tool_call
 
+pytestmark = pytest.mark.usefixtures("only_loopback")
 ANSWER = "About 3, probably é🙂"
-
-
-@pytest.fixture(autouse=True)
-def only_loopback():
-    if [name for _, name in socket.if_nameindex() if name.startswith(("en", "eth", "wl"))]:
-        pytest.fail("run this through `make interop`, which takes the network away")
 
 
 @pytest.fixture
