@@ -1,5 +1,6 @@
 """Agents of Python's frameworks train as they are, though they force calls and ask for typed outputs."""
 
+import itertools
 import json
 import shlex
 from pathlib import Path
@@ -35,17 +36,30 @@ def command(agent):
     return shlex.join([str(PYTHON), str(AGENTS / f"with_{agent}.py"), "{instruction}"])
 
 
+def orders(path, products):
+    forms = [
+        "Please send me {} {}.",
+        "I would like {} {}, thanks.",
+        "Could you ship {} {}?",
+        "We need {} {} by Friday.",
+    ]
+    amounts = enumerate(["two", "three", "four", "five", "six", "seven", "eight", "nine"], start=2)
+    cases = itertools.product(forms, amounts, products)
+    return write_jsonl(
+        path, [{"question": form.format(word, it), "answer": f"{n} {it}"} for form, (n, word), it in cases]
+    )
+
+
 def test_a_typed_pydantic_ai_agent_learns(run, tmp_path):
-    held_out = tickets(tmp_path / "val.jsonl", ["speaker", "tablet", "kettle"])
-    flags = {
-        "batch_size": 6,
-        "group_size": 4,
-        "max_steps": 12,
-        "max_tokens": 128,
-        "val_freq": 0,
-        "val_dataset": held_out,
+    run.flags |= {
+        "agent": f"{AGENTS}/with_pydantic_ai.py:take_order",
+        "evaluator": f"{AGENTS}/with_pydantic_ai.py:score",
+        "train_dataset": orders(tmp_path / "orders.jsonl", ["lamps", "chairs", "pens", "cables", "mugs", "books"]),
+        "val_dataset": orders(tmp_path / "val.jsonl", ["kettles", "towels"]),
     }
-    run.train("training.val_before_train=true", agent=command("pydantic_ai"), env=QUIET, timeout=3600, **flags)
+    flags = {"batch_size": 6, "group_size": 6, "max_steps": 16, "max_tokens": 64, "lr": 3e-4, "lora_rank": 16}
+    settings = ["training.val_before_train=true", f"python.program={PYTHON}"]
+    run.train(*settings, val_freq=0, env=QUIET, timeout=3600, **flags)
     before, after = run.series("val/reward_mean")
     print(f"\nheld out {before:.2f} to {after:.2f}, rewards {run.series('reward/mean')}")
     print(f"largest gap {max(run.series('logprob_gap/max_abs')):.1e}")
