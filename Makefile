@@ -14,6 +14,8 @@ INTEROP_PACKAGES := $(CACHE)/interop-node/.$(firstword $(shell cksum tests/inter
 LLAMA_CPP := $(or $(shell command -v llama-server),$(CACHE)/llama.cpp/bin/llama-server)
 SKYRL := $(CACHE)/skyrl/.0.5.0
 FRAMEWORKS := $(CACHE)/frameworks/.$(firstword $(shell cksum tests/interop/frameworks-requirements.txt))
+# These two cannot share an environment.
+ENVIRONMENTS := $(CACHE)/openenv/.0.10.0 $(CACHE)/verifiers/.0.4.0
 COOKBOOK := $(VENV)/.tinker-cookbook-0.8.1
 # The oldest Tinker SDK that our server is tested with. It shares the newest one's dependencies.
 OLDER_TINKER_VERSION := 0.38.0
@@ -70,7 +72,7 @@ check-without-libtorch:
 	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run. Those that might call home get only loopback.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(ENVIRONMENTS) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
 	OMP_NUM_THREADS=1 PYTHONPATH="$(dir $(OLDER_TINKER))" RLLM_EXPECTED_SDK=$(OLDER_TINKER_VERSION) $(PYTEST) tests/test_tinker_server.py
 	$(PYTEST) tests/interop/test_llama_cpp.py
 	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
@@ -152,6 +154,11 @@ $(SKYRL):
 $(FRAMEWORKS):
 	$(PYTHON) -m venv "$(@D)"
 	"$(@D)/bin/pip" install --quiet --requirement tests/interop/frameworks-requirements.txt
+	touch "$@"
+
+$(ENVIRONMENTS):
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/pip" install --quiet $(notdir $(@D))==$(@F:.%=%)
 	touch "$@"
 
 $(COOKBOOK): $(TEST_TOOLS)
