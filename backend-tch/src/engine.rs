@@ -127,7 +127,8 @@ impl Engine {
         loop {
             let mut commands = Vec::new();
             if !self.is_sampling() {
-                let Some(first_commands) = wait_for_commands(queue) else {
+                let Some(first_commands) = self.threads.while_idle(|| wait_for_commands(queue))
+                else {
                     return;
                 };
                 commands = first_commands;

@@ -20,6 +20,15 @@ struct Reading {
     spare_ticks: u64,
 }
 
+impl Reading {
+    fn now() -> Option<Self> {
+        Some(Self {
+            at: Instant::now(),
+            spare_ticks: spare_ticks()?,
+        })
+    }
+}
+
 impl Threads {
     /// Never uses more threads than libtorch would by itself, which `OMP_NUM_THREADS` sets.
     pub fn new() -> Self {
@@ -30,24 +39,32 @@ impl Threads {
         }
     }
 
+    /// Runs `wait`, and leaves its time out of the count. What agents do while the model is idle,
+    /// such as sending a step's first calls, says nothing of the cores that the model will have.
+    pub fn while_idle<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        let before = Reading::now();
+        let result = wait();
+        if let (Some(last), Some(before), Some(after)) = (&mut self.last, before, Reading::now()) {
+            last.at += after.at - before.at;
+            last.spare_ticks += after.spare_ticks.saturating_sub(before.spare_ticks);
+        }
+        result
+    }
+
     /// Adjusts the number of threads. Call it between passes, on the thread that runs the model.
     pub fn adapt(&mut self) {
         if self.last.is_some_and(|last| last.at.elapsed() < INTERVAL) {
             return;
         }
-        let Some(spare_ticks) = spare_ticks() else {
+        let Some(reading) = Reading::now() else {
             return;
-        };
-        let reading = Reading {
-            at: Instant::now(),
-            spare_ticks,
         };
         let Some(earlier) = self.last.replace(reading) else {
             return;
         };
 
-        let spare_seconds =
-            spare_ticks.saturating_sub(earlier.spare_ticks) as f64 / TICKS_PER_SECOND;
+        let spare_ticks = reading.spare_ticks.saturating_sub(earlier.spare_ticks);
+        let spare_seconds = spare_ticks as f64 / TICKS_PER_SECOND;
         let spare_cores = spare_seconds / earlier.at.elapsed().as_secs_f64();
         // A core counts if at least 60% of it was spare.
         let threads = ((spare_cores + 0.4) as i32).clamp(1, self.most);
