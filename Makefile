@@ -39,7 +39,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := env RLLM_BIN="$(abspath $(BIN))" RLLM_VLLM="$(VLLM_COMMAND)" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-remote bench-sampling bench-staleness
+.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-python bench-remote bench-sampling bench-staleness
 
 demo: build
 	$(BIN)/rllm-train demo
@@ -106,6 +106,9 @@ bench-inference: build $(VLLM) $(TCMALLOC)
 
 bench-long: build $(TEST_TOOLS)
 	"$(VENV)/bin/python" benches/long_episodes.py $(BIN)/examples/scripted_trainer
+
+bench-python: build $(TEST_TOOLS)
+	"$(VENV)/bin/python" benches/python_agent.py $(BIN)
 
 bench-remote: build
 	$(PYTHON) benches/remote.py $(BIN)/rllm-train
