@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use rllm_trainer_core::config::DataConfig;
+use anyhow::{Context, Result, ensure};
+use rllm_trainer_core::config::{DataConfig, JudgeConfig};
 use rllm_trainer_core::internal::REASONING_GYM;
 use rllm_trainer_core::{AgentFlow, AgentTrainer, Evaluator, GroupEvaluator, TrainConfig};
 
@@ -28,6 +28,11 @@ pub async fn evaluator(spec: &str) -> Result<Arc<dyn Evaluator>> {
 /// Returns a trainer with the agent and the evaluators that `config` names.
 pub async fn trainer(mut config: TrainConfig) -> Result<AgentTrainer> {
     complete(&mut config);
+    ensure!(
+        config.judge == JudgeConfig::default()
+            || config.group_evaluator.as_deref() == Some("judge"),
+        "the `judge` settings do nothing without `--group-evaluator judge`"
+    );
     let mut trainer = match config.agent.clone() {
         Some(spec) => {
             let agent = load_agent(&spec, &mut config).await?;
