@@ -22,6 +22,7 @@ use crate::evaluator_input::{self, EvaluatorInput};
 use crate::{episode, variables, verdict};
 
 /// `FILE.py:NAME` or `MODULE:NAME`.
+#[expect(clippy::expect_used, reason = "the pattern is a constant")]
 static NAMED_FUNCTION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^(?:.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w.]*$").expect("the expression is valid")
 });

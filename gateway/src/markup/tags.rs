@@ -12,6 +12,7 @@ use regex::Regex;
 const SYMBOLS: Range<u32> = 0x10_0000..0x10_FFFE;
 
 /// A symbol, `<tag>` or `[TAG]`. A tag such as `<function=` is cut short by the value in it.
+#[expect(clippy::expect_used, reason = "the pattern is a constant")]
 static TAG: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"<[^<>]*>?|\[/?[A-Z_]+\]|[\x{100000}-\x{10FFFD}]").expect("the expression is valid")
 });

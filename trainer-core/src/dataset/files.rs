@@ -24,7 +24,7 @@ pub(super) struct DataFile {
 }
 
 impl DataFile {
-    fn new(path: PathBuf, name: Option<String>) -> Self {
+    pub fn new(path: PathBuf, name: Option<String>) -> Self {
         Self {
             path,
             name,

@@ -42,7 +42,7 @@ fn read(name: &str, content: impl AsRef<[u8]>, fields: &[(&str, &str)]) -> Resul
         agent: Some(Arc::new(InstructionOnly)),
         evaluator: None,
     };
-    let files = [DataFile { path, name: None }];
+    let files = [DataFile::new(path, None)];
     let dataset = Dataset::read(&files, &config, &mut Survey::new(&config, &usage))?;
 
     let mut tasks = Vec::new();

@@ -15,6 +15,7 @@ use crate::markup::{
 const NUMBERS: [u32; 2] = [7_310_001, 7_310_002];
 
 /// A call's id, or its number within the reply.
+#[expect(clippy::expect_used, reason = "the pattern is a constant")]
 static FILLER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"{}|\b[012]\b", IDS.join("|"))).expect("the expression is valid")
 });
