@@ -54,4 +54,5 @@ while groups=$(our_groups) && [ "$groups" ] && [ "$(now)" -lt "$give_up_at" ]; d
     sleep 0.2
 done
 
-rm -rf -- "${FOLDERS:?}"*
+# A program may have locked a folder.
+rm -rf -- "${FOLDERS:?}"* || { chmod -R u+rwx -- "$FOLDERS"*; rm -rf -- "$FOLDERS"*; }
