@@ -146,12 +146,15 @@ settings! {
     backend "KIND" => "backend": "Where to train: local or remote",
     model "NAME|DIR" => "model.name": "A model, a run, a checkpoint or a PEFT adapter",
     agent "AGENT" => "agent":
-        "FILE.py:NAME, MODULE:NAME, a command line, a URL, or a built-in: chat, math-tool, \
+        "FILE.py:NAME, MODULE:NAME, a command line, a URL, or a built-in: chat, shell, math-tool, \
          solver-judge",
     evaluator "EVALUATOR" => "evaluator":
-        "A function, a command line, a URL, or a built-in: math, exact, contains, choice",
+        "A function, a command line, a URL, exit-code:COMMAND, or a built-in: math, exact, \
+         contains, choice",
     group_evaluator "EVALUATOR" => "group_evaluator":
         "Scores a task's rollouts together: a function, a command line, a URL, or judge",
+    sandbox "KIND" => "sandbox.kind":
+        "A place of its own for each rollout: folder, bubblewrap, podman or docker",
     train_dataset "SOURCE" => "data.train":
         "The training tasks: a file, a folder, a quoted glob, hf://datasets/OWNER/NAME or \
          reasoning-gym:NAME; commas separate several",

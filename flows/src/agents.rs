@@ -3,6 +3,7 @@
 mod calculator;
 mod chat;
 mod math_tool;
+mod shell;
 mod solver_judge;
 
 use anyhow::{Context, Result};
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::chat::Chat;
 pub(crate) use self::math_tool::MathTool;
+pub(crate) use self::shell::Shell;
 pub(crate) use self::solver_judge::SolverJudge;
 
 /// A pool of connections to the gateway.
@@ -67,6 +69,13 @@ fn retry_if_unsent(error: OpenAIError) -> anyhow::Error {
 }
 
 impl ChatReply {
+    fn calls(&self) -> Vec<Value> {
+        self.message["tool_calls"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default()
+    }
+
     fn text(&self) -> &str {
         self.message["content"].as_str().unwrap_or_default()
     }

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use rllm_sandbox::{Content, Sandbox};
 use rllm_trainer_core::Episode;
 use rllm_trainer_core::internal::room::{self, Readers, SMALL_BYTES};
 use rustix::fs::{Mode, OFlags};
@@ -34,11 +35,31 @@ pub(crate) async fn read(path: &Path, readers: &Readers) -> Result<Episode> {
     parse(spawn_blocking(move || read_text(&path)).await??).await
 }
 
+/// The same for a file in a sandbox, which is read from inside, since it may be a link.
+pub(crate) async fn read_in(sandbox: &Sandbox, path: &str, readers: &Readers) -> Result<Episode> {
+    let mut _turn = None;
+    let mut content = sandbox.read(path, SMALL_BYTES as u64).await?;
+    if let Content::TooLarge(bytes) = content {
+        size::check_text(bytes)?;
+        _turn = readers.turn().await;
+        content = sandbox.read(path, bytes).await?;
+    }
+    match content {
+        Content::Missing => Ok(Episode::default()),
+        Content::TooLarge(_) => bail!("it is still being written"),
+        Content::Bytes(bytes) => parse(spawn_blocking(move || decode(&bytes[..])).await??).await,
+    }
+}
+
 /// The file may have grown since it was looked at, or have been replaced with a FIFO.
 fn read_text(path: &Path) -> Result<String> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = rustix::fs::open(path, flags, Mode::empty()).map_err(std::io::Error::from)?;
-    let text = rllm_common::text::decode(File::from(file))?;
+    decode(File::from(file))
+}
+
+fn decode(source: impl Read) -> Result<String> {
+    let text = rllm_common::text::decode(source)?;
     let mut bytes = Vec::new();
     text.take(MAX_TEXT_BYTES as u64 + 1)
         .read_to_end(&mut bytes)?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use reqwest::{Body, Response, StatusCode, Url};
-use rllm_trainer_core::internal::Prompts;
 use rllm_trainer_core::internal::room::{Readers, SMALL_BYTES, Turn};
+use rllm_trainer_core::internal::{AgentForm, Prompts};
 use rllm_trainer_core::{
     AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, GroupEvaluator, Retry, Task,
     async_trait,
@@ -178,6 +178,10 @@ async fn read_reply(mut response: reqwest::Response, readers: &Readers) -> Resul
 
 #[async_trait]
 impl AgentFlow for Service {
+    fn form(&self) -> AgentForm {
+        AgentForm::Service
+    }
+
     async fn run(&self, task: &Task, config: &AgentConfig) -> Result<Episode> {
         let reply = self.post(json!({"task": task, "config": config})).await?;
         episode::parse(reply.text)

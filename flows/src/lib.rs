@@ -8,6 +8,7 @@ mod command;
 mod episode;
 mod evaluator_input;
 mod evaluators;
+mod graders;
 mod http;
 mod judge;
 mod load;

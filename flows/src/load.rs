@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rllm_trainer_core::config::{DataConfig, JudgeConfig};
+use rllm_sandbox::harbor;
+use rllm_trainer_core::config::{DataConfig, JudgeConfig, ShellConfig};
 use rllm_trainer_core::internal::REASONING_GYM;
 use rllm_trainer_core::{AgentFlow, AgentTrainer, Evaluator, GroupEvaluator, TrainConfig};
 
-use crate::agents::{Chat, MathTool, SolverJudge};
+use crate::agents::{Chat, MathTool, Shell, SolverJudge};
 use crate::command::{CommandAgent, CommandEvaluator};
 use crate::evaluators::ReferenceMatch;
+use crate::graders::{ExitCode, HarborTests};
 use crate::http::Service;
 use crate::judge::Judge;
 use crate::python::{self, Function, Role};
@@ -28,6 +30,10 @@ pub async fn evaluator(spec: &str) -> Result<Arc<dyn Evaluator>> {
 /// Returns a trainer with the agent and the evaluators that `config` names.
 pub async fn trainer(mut config: TrainConfig) -> Result<AgentTrainer> {
     complete(&mut config);
+    ensure!(
+        config.shell == ShellConfig::default() || config.agent.as_deref() == Some("shell"),
+        "the `shell` settings do nothing without `--agent shell`"
+    );
     ensure!(
         config.judge == JudgeConfig::default()
             || config.group_evaluator.as_deref() == Some("judge"),
@@ -66,13 +72,23 @@ fn complete(config: &mut TrainConfig) {
     if data.train.iter().chain(&data.val).any(is_generated) {
         config.evaluator.get_or_insert("reasoning-gym".into());
     }
+    let mut sources = data
+        .train
+        .iter()
+        .chain(&data.val)
+        .flat_map(|it| it.split(','));
+    if sources.any(|source| harbor::find(source.trim().as_ref()).is_ok_and(|it| !it.is_empty())) {
+        config.evaluator.get_or_insert("harbor".into());
+    }
 }
 
 async fn load_agent(spec: &str, config: &mut TrainConfig) -> Result<Arc<dyn AgentFlow>> {
-    let unusable =
-        || format!("cannot use the agent `{spec}` (built in: chat, math-tool, solver-judge)");
+    let unusable = || {
+        format!("cannot use the agent `{spec}` (built in: chat, shell, math-tool, solver-judge)")
+    };
     Ok(match spec.trim() {
         "chat" => Arc::new(Chat::new()?),
+        "shell" => Arc::new(Shell::new(config)?),
         "math-tool" => Arc::new(MathTool::new()?),
         "solver-judge" => Arc::new(SolverJudge::new()?),
         url if is_url(url) => {
@@ -87,7 +103,7 @@ async fn load_agent(spec: &str, config: &mut TrainConfig) -> Result<Arc<dyn Agen
             }
             Arc::new(function)
         }
-        line => Arc::new(CommandAgent::new(line).with_context(unusable)?),
+        line => Arc::new(CommandAgent::new(line, config.sandbox.kind).with_context(unusable)?),
     })
 }
 
@@ -105,7 +121,7 @@ fn follow_rllm(config: &mut TrainConfig) {
 async fn load_evaluator(spec: &str, config: &TrainConfig) -> Result<Arc<dyn Evaluator>> {
     let unusable = || {
         format!(
-            "cannot use the evaluator `{spec}` (built in: math, exact, contains, choice, \
+            "cannot use the evaluator `{spec}` (built in: math, exact, contains, choice, harbor, \
              reasoning-gym, and judge with `judge.model`)"
         )
     };
@@ -118,13 +134,19 @@ async fn load_evaluator(spec: &str, config: &TrainConfig) -> Result<Arc<dyn Eval
         "exact" => Arc::new(ReferenceMatch::Exact),
         "contains" => Arc::new(ReferenceMatch::Contains),
         "choice" => Arc::new(ReferenceMatch::Choice),
+        "harbor" => Arc::new(HarborTests),
+        spec if let Some(line) = spec.strip_prefix("exit-code:") => {
+            Arc::new(ExitCode::new(line, config).with_context(unusable)?)
+        }
         "reasoning-gym" => Arc::new(function(python::REASONING_GYM_SCORER).await?),
         url if is_url(url) => {
             let service = Service::connect(url).await;
             Arc::new(service.context("cannot use the evaluator")?)
         }
         name if python::is_function(name) => Arc::new(function(name).await?),
-        line => Arc::new(CommandEvaluator::new(line).with_context(unusable)?),
+        line => Arc::new(
+            CommandEvaluator::new(line, config.sandbox.kind.is_some()).with_context(unusable)?,
+        ),
     })
 }
 
@@ -140,7 +162,9 @@ async fn load_group_evaluator(spec: &str, config: &TrainConfig) -> Result<Arc<dy
             let function = Function::start(Role::GroupEvaluator, name, config).await;
             Arc::new(function.with_context(unusable)?)
         }
-        line => Arc::new(CommandEvaluator::new(line).with_context(unusable)?),
+        line => Arc::new(
+            CommandEvaluator::new(line, config.sandbox.kind.is_some()).with_context(unusable)?,
+        ),
     })
 }
 

@@ -1,21 +1,24 @@
 //! Agents and evaluators that are Python functions, which run in lasting workers.
 
+mod handle;
 mod package;
 mod server;
 mod workers;
 
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use regex::Regex;
 use rllm_trainer_core::config::Credit;
-use rllm_trainer_core::internal::Prompts;
+use rllm_trainer_core::internal::{AgentForm, Prompts};
 use rllm_trainer_core::{
-    AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, GroupEvaluator, Task, TrainConfig,
-    async_trait,
+    AgentConfig, AgentFlow, Episode, EvalOutput, Evaluator, GroupEvaluator, Retry, Task,
+    TrainConfig, async_trait,
 };
 use serde_json::json;
 
+use self::handle::Handle;
 pub(crate) use self::server::{REASONING_GYM_SCORER, Role};
 use self::workers::Workers;
 use crate::evaluator_input::{self, EvaluatorInput};
@@ -71,11 +74,17 @@ impl Function {
 
 #[async_trait]
 impl AgentFlow for Function {
+    fn form(&self) -> AgentForm {
+        AgentForm::Function
+    }
+
     async fn run(&self, task: &Task, config: &AgentConfig) -> Result<Episode> {
+        let handle = Handle::open(config).context(Retry)?;
         let request = json!({
             "task": task,
             "config": config,
             "variables": variables::for_agent(config),
+            "sandbox": handle.as_ref().map(Handle::description),
         });
         let reply = self
             .workers
@@ -88,6 +97,10 @@ impl AgentFlow for Function {
 
 #[async_trait]
 impl Evaluator for Function {
+    fn files(&self) -> Vec<PathBuf> {
+        self.workers.file.iter().cloned().collect()
+    }
+
     async fn evaluate(&self, task: &Task, episode: &Episode) -> Result<EvalOutput> {
         self.judge(EvaluatorInput::new(task, episode)).await
     }
@@ -104,6 +117,10 @@ impl Evaluator for Function {
 
 #[async_trait]
 impl GroupEvaluator for Function {
+    fn files(&self) -> Vec<PathBuf> {
+        self.workers.file.iter().cloned().collect()
+    }
+
     async fn evaluate_group(&self, task: &Task, episodes: &[&Episode]) -> Result<Vec<EvalOutput>> {
         let request = evaluator_input::of_group(task, episodes);
         let reply = self

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
+use rllm_sandbox::{Kind, Sandbox};
 use rllm_trainer_core::AgentConfig;
 
 /// Changes to the trainer's own variables. `None` removes one.
@@ -26,13 +27,45 @@ const WITHHELD: [&str; 13] = [
     "WANDB_API_KEY",
 ];
 
+pub(crate) const WORKDIR: &str = "RLLM_WORKDIR";
+
+pub(crate) fn withheld() -> Variables {
+    WITHHELD.into_iter().map(|name| (name, None)).collect()
+}
+
+/// The same as [`for_agent`], for a command in the rollout's sandbox.
+pub(crate) fn for_agent_in(
+    sandbox: &Sandbox,
+    config: &AgentConfig,
+) -> BTreeMap<String, Option<String>> {
+    let mut inside = config.clone();
+    inside.base_url = sandbox.base_url().into();
+    inside.workdir = None;
+    in_sandbox(sandbox, for_agent(&inside))
+}
+
+/// An isolated sandbox has only the variables that were named for it, so none is removed there.
+pub(crate) fn in_sandbox(
+    sandbox: &Sandbox,
+    mut variables: Variables,
+) -> BTreeMap<String, Option<String>> {
+    if sandbox.kind() != Kind::Folder {
+        variables.retain(|_, value| value.is_some());
+    }
+    let named = variables.into_iter();
+    named.map(|(name, value)| (name.into(), value)).collect()
+}
+
 /// Points the OpenAI and Anthropic SDKs at the rollout's session.
 pub(crate) fn for_agent(config: &AgentConfig) -> Variables {
     let session_url = config
         .base_url
         .strip_suffix("/v1")
         .unwrap_or(&config.base_url);
-    let mut variables: Variables = WITHHELD.into_iter().map(|name| (name, None)).collect();
+    let mut variables = withheld();
+    if let Some(workdir) = &config.workdir {
+        variables.insert(WORKDIR, Some(workdir.to_string_lossy().into()));
+    }
     let given = [
         ("OPENAI_BASE_URL", config.base_url.as_str()),
         ("OPENAI_API_BASE", &config.base_url),

@@ -5,6 +5,7 @@ from rllm_train._commands import train as train
 from rllm_train.client import GatewayClient, GatewayError, Session
 from rllm_train.config import TrainConfig, build_train_config
 from rllm_train.results import CheckResult, EvalResult, Finding, TrainError, TrainResult
+from rllm_train.sandbox import CommandResult, Sandbox
 from rllm_train.trainer import AgentTrainer
 from rllm_train.types import AgentConfig, Episode, EvalOutput, Retry, Signal, Step, Task, Trajectory
 
@@ -12,6 +13,7 @@ __all__ = [
     "AgentConfig",
     "AgentTrainer",
     "CheckResult",
+    "CommandResult",
     "Episode",
     "EvalOutput",
     "EvalResult",
@@ -20,6 +22,7 @@ __all__ = [
     "GatewayError",
     "Retry",
     "Session",
+    "Sandbox",
     "Signal",
     "Step",
     "Task",

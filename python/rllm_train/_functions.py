@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rllm_train import _json, _rllm
+from rllm_train.sandbox import Sandbox
 from rllm_train.types import AgentConfig, Episode, EvalOutput, Task, Trajectory
 
 # An object is called through the first of these that it has.
@@ -53,6 +54,8 @@ class Function:
         self.call = self.target if _is_decorated(self.target) or not methods else methods[0]
         signature = self._check_signature()
         self.is_for_rllm = _rllm.is_written_for_rllm(self.target, self.call)
+        code = getattr(inspect.unwrap(self.call), "__code__", None)
+        self.file = code and str(Path(code.co_filename).absolute())
         self.takes_row = role != "agent" and _asks_for_row(signature)
 
     def _check_signature(self) -> inspect.Signature:
@@ -69,6 +72,8 @@ class Function:
         task = _json.read_task(request["task"])
         if self.role == "agent":
             config = AgentConfig(**_json.known_fields(AgentConfig, request["config"]))
+            if request.get("sandbox"):
+                config._sandbox = Sandbox(**request["sandbox"])
             returned = self._invoke(task, _rllm.their_config(config) if self.is_for_rllm else config, wait)
             return self._episode(returned)
 

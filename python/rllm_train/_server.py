@@ -114,8 +114,9 @@ class Server:
 
     def accept(self) -> None:
         connection, _ = self.listener.accept()
+        greeting = {"is_for_rllm": self.function.is_for_rllm, "file": self.function.file}
         with contextlib.suppress(ConnectionError):
-            connection.sendall(json.dumps({"is_for_rllm": self.function.is_for_rllm}).encode() + b"\n")
+            connection.sendall(json.dumps(greeting).encode() + b"\n")
 
         def queue() -> None:
             self.forget(connection.fileno())

@@ -37,6 +37,13 @@ def set_variables(variables: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
+def enter(workdir: str) -> None:
+    """Moves to a rollout's folder. Imports stay where they were, or they could run what the model wrote."""
+    sys.path[:] = [os.path.abspath(folder) for folder in sys.path]
+    os.chdir(workdir)
+    set_variables({"PWD": workdir, "RLLM_WORKDIR": workdir})
+
+
 class Recorder(io.TextIOBase):
     """Passes text on, and keeps its end."""
 
@@ -83,6 +90,8 @@ class Worker:
     @contextlib.contextmanager
     def surroundings(self, request: dict[str, Any]) -> Iterator[Recorder | None]:
         set_variables(request.get("variables", {}))
+        if workdir := (request.get("config") or request.get("episode") or {}).get("workdir"):
+            enter(workdir)
         if self.function.role == "agent":
             yield None
             return

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from rllm_train.sandbox import Sandbox
+
 Message = dict[str, Any]
 
 
@@ -39,6 +41,16 @@ class AgentConfig:
     model: str
     session_uid: str
     is_validation: bool = False
+    # The rollout's own folder, if the run has a sandbox.
+    workdir: str | None = None
+    _sandbox: Sandbox | None = field(default=None, repr=False)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        """Runs commands in the rollout's sandbox."""
+        if self._sandbox is None:
+            raise Retry("the run has no sandbox: give --sandbox, or `sandbox.kind`")
+        return self._sandbox
 
     def base_url_for(self, name: str) -> str:
         """The endpoint whose calls go to the trajectory called `name`."""
@@ -107,6 +119,8 @@ class Episode:
     termination_reason: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
+    # An evaluator gets the rollout's own folder, if the run has a sandbox.
+    workdir: str | None = None
 
     @property
     def answer(self) -> Any:

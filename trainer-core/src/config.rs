@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::choices::{
-    Aggregation, BackendKind, Credit, Estimator, FastPath, LossKind, OnAgentError, Precision,
-    Schedule, ServerKind, TisMode,
+    Aggregation, BackendKind, Credit, Estimator, FastPath, Keep, LossKind, OnAgentError, Precision,
+    SandboxKind, Schedule, ServerKind, TisMode,
 };
 pub use self::layers::ConfigBuilder;
 use crate::episode::{REFERENCE_FIELDS, TerminationReason};
@@ -76,6 +76,10 @@ section! {
         algorithm: AlgorithmConfig = AlgorithmConfig::default(),
         /// How rollouts are run.
         workflow: WorkflowConfig = WorkflowConfig::default(),
+        /// The place that each rollout gets.
+        sandbox: SandboxConfig = SandboxConfig::default(),
+        /// The built-in agent that runs commands.
+        shell: ShellConfig = ShellConfig::default(),
         /// How Python functions are run.
         python: PythonConfig = PythonConfig::default(),
         /// The built-in group evaluator.
@@ -260,6 +264,8 @@ section! {
         timeout_s: f64 = 1800.0,
         /// If set, a rollout that passes its deadline gets this reward and is not retried.
         timeout_reward: Option<f64> = None,
+        /// Seconds after which the command of an `exit-code:` evaluator is killed, and earns 0.
+        test_timeout_s: f64 = 600.0,
         /// What becomes of a rollout whose agent fails after the model has replied.
         on_agent_error: OnAgentError = OnAgentError::Score,
         /// The reward of such a rollout. `None` is the lower of 0 and its group's lowest reward.
@@ -276,6 +282,57 @@ section! {
         compact_episodes: bool = false,
         /// MiB of an agent's and an evaluator's own data that a scored episode keeps for the log.
         max_logged_mib: usize = 4,
+    }
+}
+
+section! {
+    /// The `sandbox` section.
+    SandboxConfig {
+        /// What each rollout gets. With `None`, agents start in the working directory.
+        kind: Option<SandboxKind> = None,
+        /// A folder whose contents each rollout's folder starts with.
+        template: Option<PathBuf> = None,
+        /// A shell command that runs there before the agent.
+        setup: Option<String> = None,
+        /// A folder whose contents appear in the sandbox once the agent is gone.
+        tests: Option<PathBuf> = None,
+        /// The containers' image.
+        image: Option<String> = None,
+        /// A Dockerfile to build that image from.
+        dockerfile: Option<PathBuf> = None,
+        /// Where commands start in a container. `None` is a fresh folder.
+        workdir: Option<String> = None,
+        /// Further paths of this machine that the sandbox can read.
+        #[serde(deserialize_with = "words::deserialize")]
+        read_only: Vec<String> = Vec::new(),
+        /// Variables that it gets, each as `NAME` or `NAME=VALUE`.
+        #[serde(deserialize_with = "words::deserialize")]
+        variables: Vec<String> = Vec::new(),
+        /// Whether it reaches more than its session.
+        network: bool = false,
+        /// The most memory that its processes may take together.
+        max_memory_mib: Option<usize> = None,
+        /// The most processes and threads.
+        max_processes: Option<usize> = None,
+        /// The most that its files may take.
+        max_disk_mib: Option<usize> = None,
+        /// Which rollouts' folders are kept in the run's folder.
+        keep: Keep = Keep::None,
+        /// Further arguments for `podman run` or `docker run`.
+        #[serde(deserialize_with = "words::deserialize")]
+        engine_args: Vec<String> = Vec::new(),
+    }
+}
+
+section! {
+    /// The `shell` section.
+    ShellConfig {
+        /// The most model calls in a rollout.
+        max_turns: usize = 30,
+        /// Seconds after which a command is killed.
+        timeout_s: f64 = 120.0,
+        /// The model sees this much of the end of a command's output.
+        max_output_bytes: usize = 8000,
     }
 }
 

@@ -13,6 +13,7 @@ mod survey;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -28,6 +29,7 @@ use self::survey::Survey;
 use crate::config::DataConfig;
 use crate::episode::Task;
 use crate::flow::{AgentFlow, Evaluator};
+use crate::sandboxes::RunSandboxes;
 
 /// What a run does with a dataset's tasks, which decides what they must hold.
 pub(crate) struct Usage {
@@ -35,6 +37,7 @@ pub(crate) struct Usage {
     /// It is `None` where the agents run elsewhere.
     pub agent: Option<Arc<dyn AgentFlow>>,
     pub evaluator: Option<Arc<dyn Evaluator>>,
+    pub sandboxes: Option<Arc<RunSandboxes>>,
     /// The command line of the Python that generates tasks.
     pub python: Vec<String>,
 }
@@ -56,6 +59,12 @@ impl Dataset {
     pub async fn open(source: &str, config: &DataConfig, usage: Usage) -> Result<Self> {
         let open = async {
             let files = files::find(source, usage.purpose, &usage.python).await?;
+            if let Some(sandboxes) = &usage.sandboxes {
+                sandboxes.hide(Path::new(source));
+                for file in &files {
+                    sandboxes.hide(&file.path);
+                }
+            }
             let config = config.clone();
             let source = source.to_owned();
             let read = move || {

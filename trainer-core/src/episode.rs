@@ -1,8 +1,10 @@
 //! What an agent is given, and what it did: tasks, episodes, trajectories and steps.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use rllm_sandbox::Sandbox;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -89,6 +91,12 @@ pub struct Episode {
     /// Whatever else the agent or the evaluator wants in the log.
     #[serde(deserialize_with = "null_as_default")]
     pub metadata: Map<String, Value>,
+    /// The rollout's own folder, while the episode is being scored in a run with a sandbox.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<PathBuf>,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub sandbox: Option<Arc<Sandbox>>,
 }
 
 impl Episode {

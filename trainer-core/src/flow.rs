@@ -4,10 +4,12 @@ mod pauses;
 pub mod room;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use rllm_sandbox::Sandbox;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
@@ -35,6 +37,25 @@ pub trait AgentFlow: Send + Sync {
     fn reads_only_the_instruction(&self) -> bool {
         false
     }
+
+    /// Where it runs, which decides what a sandbox must show and can protect.
+    #[doc(hidden)]
+    fn form(&self) -> AgentForm {
+        AgentForm::InProcess
+    }
+}
+
+/// Where an agent runs.
+#[derive(Debug, PartialEq)]
+pub enum AgentForm {
+    /// In the trainer.
+    InProcess,
+    /// As a command, in the sandbox if there is one. It needs these paths of this machine.
+    Command(Vec<PathBuf>),
+    /// As a Python function, outside any sandbox.
+    Function,
+    /// Behind a URL.
+    Service,
 }
 
 /// Marks an agent's error as no fault of the model, so that the rollout is tried again.
@@ -74,6 +95,18 @@ pub trait Evaluator: Send + Sync {
     fn warning(&self, _task: &Task) -> Option<String> {
         None
     }
+
+    /// Its own files, which a sandbox hides from the agent.
+    #[doc(hidden)]
+    fn files(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
+    /// Whether it works through the episode's sandbox, and so needs no folder outside.
+    #[doc(hidden)]
+    fn runs_in_sandbox(&self) -> bool {
+        false
+    }
 }
 
 /// Scores all episodes of one task together, as when it ranks them.
@@ -84,6 +117,12 @@ pub trait GroupEvaluator: Send + Sync {
     /// Only the last step of each trajectory has `input`. If the run has an [`Evaluator`] too, each
     /// episode has that one's reward, which the score replaces.
     async fn evaluate_group(&self, task: &Task, episodes: &[&Episode]) -> Result<Vec<EvalOutput>>;
+
+    /// Its own files, which a sandbox hides from the agent.
+    #[doc(hidden)]
+    fn files(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
 }
 
 /// How an agent reaches its model in one rollout.
@@ -100,6 +139,12 @@ pub struct AgentConfig {
     pub session_uid: String,
     /// Whether the rollout only measures, and is not trained on.
     pub is_validation: bool,
+    /// The rollout's own folder, if the run has a sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<PathBuf>,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub sandbox: Option<Arc<Sandbox>>,
 }
 
 impl AgentConfig {

@@ -20,6 +20,7 @@ mod progress;
 mod prompts;
 mod rollout;
 mod run_folder;
+mod sandboxes;
 mod saved_model;
 mod source;
 mod trainer;
@@ -48,8 +49,9 @@ pub mod internal {
     pub use crate::backend::Gpus;
     pub use crate::dataset::REASONING_GYM;
     pub use crate::episode::REFERENCE_FIELDS;
-    pub use crate::flow::room;
+    pub use crate::flow::{AgentForm, room};
     pub use crate::prompts::Prompts;
     pub use crate::run_folder::{Checksums, Purpose, run_viewer};
+    pub use crate::sandboxes::harbor_task;
     pub use crate::saved_model::{RemoteCheckpoint, Resolved};
 }

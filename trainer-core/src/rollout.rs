@@ -48,6 +48,7 @@ use crate::flow::{AgentFlow, Evaluator, GroupEvaluator, Pauses};
 use crate::inference::Outages;
 use crate::progress::{Phase, Progress};
 use crate::prompts::Prompts;
+use crate::sandboxes::RunSandboxes;
 
 /// What all of a run's rollouts share.
 pub(crate) struct Runner {
@@ -68,6 +69,7 @@ pub(crate) struct Runner {
     pub flow: Option<Arc<dyn AgentFlow>>,
     pub evaluator: Option<Arc<dyn Evaluator>>,
     pub group_evaluator: Option<Arc<dyn GroupEvaluator>>,
+    pub sandboxes: Option<Arc<RunSandboxes>>,
     pub progress: Arc<dyn Progress>,
     pub stop: CancellationToken,
     pub disk: Disk,

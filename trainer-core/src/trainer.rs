@@ -18,7 +18,7 @@ use std::sync::{Arc, Once};
 use anyhow::Result;
 use futures::future::BoxFuture;
 use rllm_gateway::{ChatTokenizer, GatewayClient, GatewayConfig};
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 pub use self::check::{Finding, Report, Severity};
@@ -37,6 +37,7 @@ use crate::inference::{Folders, Inference, Setup};
 use crate::progress::{Phase, Progress};
 use crate::rollout::{Interrupted, RolloutTasks, Runner};
 use crate::run_folder::{RunFolder, last_checkpoint};
+use crate::sandboxes::RunSandboxes;
 use crate::saved_model::Resolved;
 
 /// Trains an agent.
@@ -48,6 +49,8 @@ pub struct AgentTrainer {
     progress: Arc<dyn Progress>,
     stop: CancellationToken,
     rollout_tasks: RolloutTasks,
+    /// They are made when the first dataset is opened, if the run has any.
+    sandboxes: OnceCell<Option<Arc<RunSandboxes>>>,
 }
 
 impl AgentTrainer {
@@ -71,6 +74,7 @@ impl AgentTrainer {
             progress: Arc::new(()),
             stop: CancellationToken::new(),
             rollout_tasks: RolloutTasks::default(),
+            sandboxes: OnceCell::new(),
         }
     }
 
@@ -219,7 +223,12 @@ impl AgentTrainer {
     }
 
     fn runner(&self, gateway: GatewayClient, folder: &RunFolder, inference: &Inference) -> Runner {
+        let sandboxes = self.sandboxes.get().cloned().flatten();
+        if let Some(sandboxes) = &sandboxes {
+            sandboxes.belong_to(&folder.id, &folder.path);
+        }
         Runner {
+            sandboxes,
             config: Arc::clone(&self.config),
             gateway,
             run: folder.id.clone(),

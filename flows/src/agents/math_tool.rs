@@ -33,10 +33,7 @@ impl AgentFlow for MathTool {
         for _ in 0..MAX_TURNS {
             let request = json!({"messages": messages, "tools": tools});
             let reply = self.client.ask(&config.base_url, config, request).await?;
-            let calls = reply.message["tool_calls"]
-                .as_array()
-                .cloned()
-                .unwrap_or_default();
+            let calls = reply.calls();
             if calls.is_empty() {
                 return Ok(episode(reply.text(), has_used_tool));
             }

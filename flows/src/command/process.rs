@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures::future::{join3, maybe_done};
 use rllm_common::process::{OutputPipe, Program};
+use rllm_sandbox::Output;
 use rllm_trainer_core::Retry;
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -23,19 +24,9 @@ const STDERR_BYTES: usize = 2 << 10;
 /// pipes.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub(super) struct Output {
-    /// The end of stdout.
-    pub text: String,
-    /// How much of stdout came before `text`.
-    pub dropped_bytes: usize,
-    /// The end of stderr.
-    pub stderr: String,
-}
-
-/// Runs the command with `input` on its stdin. An exit status other than 0 is an error, which holds
-/// the end of stderr. If the call is dropped, the program is asked to end, and keeps its `scratch`
-/// folder until it has.
-pub(super) async fn run(
+/// Runs the command with `input` on its stdin. If the call is dropped, the program is asked to
+/// end, and keeps its `scratch` folder until it has.
+pub(crate) async fn run(
     mut command: Command,
     input: impl Iterator<Item = Vec<u8>>,
     scratch: Option<Arc<TempDir>>,
@@ -58,21 +49,30 @@ pub(super) async fn run(
     );
     let status = wait(program, pipes).await?;
 
-    if !status.success() {
-        let error = match stderr.text().trim() {
-            "" => anyhow!("it ended with {status}, and wrote nothing to stderr"),
-            stderr => anyhow!("it ended with {status}; its stderr ends: {stderr}"),
-        };
-        if status.code() == Some(TEMPORARY_FAILURE) {
-            return Err(error.context(Retry));
-        }
-        return Err(error);
-    }
     Ok(Output {
-        text: stdout.text(),
+        status,
+        has_timed_out: false,
+        stdout: stdout.text(),
         dropped_bytes: stdout.dropped,
         stderr: stderr.text(),
     })
+}
+
+/// Makes an error of an exit status other than 0, which holds the end of stderr.
+pub(crate) fn check_status(output: Output) -> Result<Output> {
+    let status = output.status;
+    if status.success() {
+        return Ok(output);
+    }
+    let start = output.stderr.len().saturating_sub(STDERR_BYTES);
+    let error = match output.stderr[output.stderr.ceil_char_boundary(start)..].trim() {
+        "" => anyhow!("it ended with {status}, and wrote nothing to stderr"),
+        stderr => anyhow!("it ended with {status}; its stderr ends: {stderr}"),
+    };
+    if status.code() == Some(TEMPORARY_FAILURE) {
+        return Err(error.context(Retry));
+    }
+    Err(error)
 }
 
 async fn feed(stdin: Option<ChildStdin>, input: impl Iterator<Item = Vec<u8>>) {
@@ -135,7 +135,7 @@ mod tests {
     async fn shell(script: &str) -> Result<Output> {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        run(command, std::iter::once(vec![b'x'; 1 << 20]), None).await
+        check_status(run(command, std::iter::once(vec![b'x'; 1 << 20]), None).await?)
     }
 
     #[tokio::test]
@@ -143,9 +143,9 @@ mod tests {
         let output = shell("head -c 3000000 /dev/zero; printf end")
             .await
             .unwrap();
-        assert!(output.text.ends_with("end"));
+        assert!(output.stdout.ends_with("end"));
         assert_eq!(
-            (output.text.len(), output.dropped_bytes),
+            (output.stdout.len(), output.dropped_bytes),
             (STDOUT_BYTES, 3_000_003 - STDOUT_BYTES)
         );
     }

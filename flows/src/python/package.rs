@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = files![
     "client.py",
     "config.py",
     "results.py",
+    "sandbox.py",
     "trainer.py",
     "types.py",
 ];

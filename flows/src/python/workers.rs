@@ -1,5 +1,6 @@
 //! Calls a Python function on a worker that is free. Each worker is one connection to its server.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -21,6 +22,8 @@ type Connection = BufReader<UnixStream>;
 
 pub(super) struct Workers {
     pub is_for_rllm: bool,
+    /// The file that the function was written in.
+    pub file: Option<PathBuf>,
     launcher: Launcher,
     /// Its lock also lets only one connection at a time wait in the server's backlog.
     server: Mutex<Server>,
@@ -40,6 +43,7 @@ struct Launcher {
 #[serde(default)]
 struct Status {
     is_for_rllm: bool,
+    file: Option<PathBuf>,
     printed: String,
     error: Option<String>,
     retry: bool,
@@ -69,6 +73,7 @@ impl Workers {
         let (_, greeting) = launcher.connect(&mut server).await?;
         Ok(Self {
             is_for_rllm: greeting.is_for_rllm,
+            file: greeting.file,
             launcher,
             server: Mutex::new(server),
             idle: Mutex::default(),

@@ -38,6 +38,32 @@ choice! {
 }
 
 choice! {
+    /// The places that a rollout can get.
+    SandboxKind {
+        /// A fresh folder, which isolates nothing.
+        Folder,
+        /// The same, isolated by bubblewrap.
+        Bubblewrap,
+        /// A container of Podman's.
+        Podman,
+        /// A container of Docker's.
+        Docker,
+    }
+}
+
+choice! {
+    /// The rollouts whose folders are kept.
+    Keep {
+        /// No rollout.
+        None,
+        /// Those whose set-up, agent or evaluator failed or timed out.
+        Failed,
+        /// Those, and all others that were not correct.
+        Wrong,
+    }
+}
+
+choice! {
     /// Advantage estimators.
     Estimator {
         /// The reward minus the group's mean, divided by the group's standard deviation.

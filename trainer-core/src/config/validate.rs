@@ -4,7 +4,10 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{BackendKind, Credit, Estimator, OnAgentError, Schedule, TisMode, TrainConfig};
+use super::{
+    BackendKind, Credit, Estimator, OnAgentError, SandboxConfig, SandboxKind, Schedule, TisMode,
+    TrainConfig,
+};
 
 /// The upper bound of a setting that has no natural one.
 const MOST: f64 = 1e9;
@@ -84,7 +87,48 @@ impl TrainConfig {
             workflow.error_reward.is_none() || workflow.on_agent_error == OnAgentError::Score,
             "`workflow.error_reward` is never given with `workflow.on_agent_error: retry`"
         );
+        self.validate_sandbox()?;
         self.validate_inference()
+    }
+
+    /// Refuses the `sandbox` settings that its kind could not honour.
+    fn validate_sandbox(&self) -> Result<()> {
+        let sandbox = &self.sandbox;
+        let Some(kind) = sandbox.kind else {
+            ensure!(
+                *sandbox == SandboxConfig::default(),
+                "the `sandbox` settings do nothing without --sandbox"
+            );
+            return Ok(());
+        };
+        let needs_container = [
+            ("image", sandbox.image.is_some()),
+            ("dockerfile", sandbox.dockerfile.is_some()),
+            ("workdir", sandbox.workdir.is_some()),
+            ("engine_args", !sandbox.engine_args.is_empty()),
+        ];
+        for (key, is_set) in needs_container {
+            ensure!(
+                !is_set || matches!(kind, SandboxKind::Podman | SandboxKind::Docker),
+                "`sandbox.{key}` needs --sandbox podman or docker"
+            );
+        }
+        ensure!(
+            sandbox.read_only.is_empty() || kind != SandboxKind::Folder,
+            "`sandbox.read_only` needs isolation, which --sandbox folder does not give"
+        );
+        ensure!(
+            sandbox.image.is_none() || sandbox.dockerfile.is_none(),
+            "give either `sandbox.image` or `sandbox.dockerfile`"
+        );
+        ensure!(
+            sandbox
+                .workdir
+                .as_ref()
+                .is_none_or(|path| path.starts_with('/')),
+            "`sandbox.workdir` must be an absolute path"
+        );
+        Ok(())
     }
 
     fn validate_ranges(&self) -> Result<()> {
@@ -125,6 +169,14 @@ impl TrainConfig {
         check_range!(self.algorithm.max_staleness, 0.0..=64.0)?;
         check_range!(self.algorithm.max_logprob_gap, TINY..=MOST)?;
 
+        check_range!(self.sandbox.max_memory_mib, 1.0..=MOST)?;
+        check_range!(self.sandbox.max_processes, 1.0..=1e6)?;
+        check_range!(self.sandbox.max_disk_mib, 1.0..=MOST)?;
+        check_range!(self.shell.max_turns, 1.0..=MOST)?;
+        check_range!(self.shell.timeout_s, 0.001..=MOST)?;
+        check_range!(self.shell.max_output_bytes, 1.0..=1e6)?;
+
+        check_range!(self.workflow.test_timeout_s, 0.001..=MOST)?;
         check_range!(self.workflow.n_parallel_tasks, 1.0..=65536.0)?;
         check_range!(self.workflow.retry_limit, 1.0..=1000.0)?;
         check_range!(self.workflow.timeout_s, 0.001..=MOST)?;

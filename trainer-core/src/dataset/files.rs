@@ -1,6 +1,7 @@
 //! Finds the files that a dataset's source names: a path, a folder, a glob or an `hf://` address.
 
 mod card;
+mod harbor;
 mod hub;
 mod listing;
 mod reasoning_gym;
@@ -29,6 +30,14 @@ impl DataFile {
             path,
             name,
             _generated: None,
+        }
+    }
+
+    fn generated(rows: tempfile::NamedTempFile) -> Self {
+        Self {
+            path: rows.path().into(),
+            name: None,
+            _generated: Some(rows.into_temp_path()),
         }
     }
 }
@@ -84,6 +93,9 @@ async fn find_part(source: &str, purpose: Purpose, python: &[String]) -> Result<
     }
     let path = Path::new(source);
     if path.is_dir() {
+        if let Some(file) = harbor::list(path)? {
+            return Ok(vec![file]);
+        }
         let names = listing::walk(path, usize::MAX)?;
         let chosen = splits::choose(source, names, purpose)?;
         return Ok(files_in(path, chosen));

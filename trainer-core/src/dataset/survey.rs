@@ -15,6 +15,7 @@ use super::Usage;
 use super::row::{field_names, quoted, to_task};
 use crate::config::DataConfig;
 use crate::episode::Task;
+use crate::sandboxes;
 
 pub(super) struct Survey<'a> {
     config: &'a DataConfig,
@@ -91,6 +92,7 @@ impl<'a> Survey<'a> {
             self.count_reference(reference, &task);
         }
         if let Some(agent) = &self.usage.agent {
+            sandboxes::check(self.usage.sandboxes.as_deref(), &task)?;
             agent.check(&task)?;
         }
         if let Some(evaluator) = &self.usage.evaluator {

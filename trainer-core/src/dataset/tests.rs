@@ -38,6 +38,7 @@ fn read(name: &str, content: impl AsRef<[u8]>, fields: &[(&str, &str)]) -> Resul
     let config = mapping(fields);
     let usage = Usage {
         purpose: Purpose::Training,
+        sandboxes: None,
         python: Vec::new(),
         agent: Some(Arc::new(InstructionOnly)),
         evaluator: None,
@@ -262,6 +263,7 @@ fn an_evaluators_warnings_become_one_with_a_count_and_an_example() {
     let config = DataConfig::default();
     let usage = Usage {
         purpose: Purpose::Training,
+        sandboxes: None,
         python: Vec::new(),
         agent: None,
         evaluator: Some(Arc::new(NumbersOnly)),

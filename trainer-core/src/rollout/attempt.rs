@@ -1,10 +1,12 @@
 //! Runs one rollout. Each attempt at it is a set-up, the agent, the evaluator and a teardown.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rllm_gateway::TraceStatus;
+use rllm_sandbox::Lost;
 use tokio_util::sync::CancellationToken;
 
 use super::assemble::{AssemblyError, delivered_versions};
@@ -14,9 +16,11 @@ use super::ending::{Ending, Mishap};
 use super::environment::Environment;
 use super::failure::{Failure, Interrupted};
 use super::{Job, Rollout, Runner};
+use crate::config::Keep;
 use crate::dataset::visible_task;
-use crate::episode::{Episode, Task};
+use crate::episode::{Episode, Task, TerminationReason};
 use crate::prompts::Prompts;
+use crate::sandboxes;
 
 /// How an attempt ended, if it did not end the run.
 pub(super) enum Outcome {
@@ -72,10 +76,44 @@ impl Runner {
         let mut environment = set_up?;
 
         let work = self.run_and_score(job, blank, &mut environment);
-        let outcome = cancel.run_until_cancelled(work).await;
+        let mut outcome = cancel.run_until_cancelled(work).await;
 
-        environment.tear_down().await;
+        let keep_at = match &mut outcome {
+            Some(Ok(outcome)) => self.keep_folder(outcome, &blank.id),
+            _ => None,
+        };
+        environment.tear_down(keep_at.as_deref()).await;
         outcome.ok_or(Interrupted)?
+    }
+
+    /// Returns where the rollout's folder is to be kept, if it is, and notes that in the outcome.
+    fn keep_folder(&self, outcome: &mut Outcome, id: &str) -> Option<PathBuf> {
+        let mut has_failed = true;
+        let mut is_correct = false;
+        if let Outcome::Finished(rollout) = outcome {
+            let episode = &rollout.episode;
+            has_failed = episode.reward.is_none()
+                || rollout.agent_error().is_some()
+                || episode.termination_reason == Some(TerminationReason::Timeout);
+            is_correct = episode.is_correct;
+        }
+        let is_kept = match self.config.sandbox.keep {
+            Keep::None => false,
+            Keep::Failed => has_failed,
+            Keep::Wrong => has_failed || !is_correct,
+        };
+        if !is_kept {
+            return None;
+        }
+        let path = self.sandboxes.as_ref()?.kept_folder(id)?;
+        if let Outcome::Finished(rollout) = outcome {
+            let shown = path.to_string_lossy();
+            rollout
+                .episode
+                .metadata
+                .insert("kept_folder".into(), shown.into());
+        }
+        Some(path)
     }
 
     async fn run_and_score(
@@ -88,12 +126,28 @@ impl Runner {
             .flow
             .as_ref()
             .context("no agent is set: give --agent, or `agent`")?;
-        let visible_task = visible_task(&job.task, &self.config.data);
+        let mut visible_task = visible_task(&job.task, &self.config.data);
+        if self.sandboxes.is_some() {
+            sandboxes::hide_fields(&mut visible_task);
+        }
+        if let Err(failure) = environment.open_sandbox(self, &job.task).await {
+            return Ok(Outcome::Retryable(failure));
+        }
 
         let gateway_outages = self.gateway_outages.load(Ordering::Relaxed);
         let began = self.server_outages.now();
         let agent = flow.run(&visible_task, &environment.agent_config);
-        let returned = self.run_agent(agent).await;
+        let mut returned = self.run_agent(agent, environment.time_limit).await;
+        if let Err(error) = environment.end_processes().await {
+            return Ok(Outcome::Retryable(error.into()));
+        }
+        let mut workdir = None;
+        match self.hand_over(environment).await {
+            Ok(folder) => workdir = folder,
+            Err(error) if error.is::<Lost>() => return Ok(Outcome::Retryable(error.into())),
+            // Only the agent can have made the folder unreadable.
+            Err(error) => returned = Err(error.into()),
+        }
         let calls = environment.final_calls().await;
         wait_if_timed_out(returned.as_ref().err()).await;
         let Calls { traces, prompts } = match calls {
@@ -122,16 +176,31 @@ impl Runner {
         );
 
         let versions = delivered_versions(&traces);
-        let ending = match self.assemble(returned, blank, traces, &prompts, !job.is_validation) {
+        let mut ending = match self.assemble(returned, blank, traces, &prompts, !job.is_validation)
+        {
             Ok(ending) => ending,
             Err(AssemblyError::Failed(failure)) => return Ok(Outcome::Retryable(failure)),
             Err(AssemblyError::Untrainable(error)) => return Err(error),
         };
-        let rollout = self.score_ending(job, ending, &prompts).await;
+        ending.episode.workdir = workdir;
+        ending.episode.sandbox = environment.agent_config.sandbox.clone();
+        let mut rollout = self.score_ending(job, ending, &prompts).await;
+        rollout.episode.workdir = None;
+        rollout.episode.sandbox = None;
         Ok(Outcome::Finished(Box::new(Rollout {
             versions,
             ..rollout
         })))
+    }
+
+    /// Returns the rollout's folder, if an evaluator outside the sandbox may look into it.
+    async fn hand_over(&self, environment: &Environment<'_>) -> Result<Option<PathBuf>> {
+        match (&environment.agent_config.sandbox, &self.evaluator) {
+            (Some(sandbox), Some(evaluator)) if !evaluator.runs_in_sandbox() => {
+                sandbox.hand_over().await.map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     async fn score_ending(&self, job: &Job, ending: Ending, prompts: &Arc<Prompts>) -> Rollout {
@@ -197,6 +266,7 @@ mod tests {
             flow: Some(Arc::new(Stuck(sender))),
             evaluator: None,
             group_evaluator: None,
+            sandboxes: None,
             progress: Arc::new(()),
             stop: CancellationToken::new(),
             disk: Default::default(),

@@ -22,9 +22,13 @@ impl Runner {
     pub(super) async fn run_agent(
         &self,
         agent: impl Future<Output = Result<Episode>>,
+        tasks_limit: Option<Duration>,
     ) -> Result<Episode, Failure> {
         let shortages = open_files::shortages();
-        let returned = self.within_deadline("the agent", agent).await;
+        let returned = match tasks_limit {
+            None => self.within_deadline("the agent", agent).await,
+            Some(limit) => self.within_tasks_limit(agent, limit).await,
+        };
         // A call that could not be accepted left no trace, so nothing else would show it.
         if open_files::shortages() != shortages {
             let cause = anyhow!(
@@ -35,6 +39,35 @@ impl Runner {
             return Err(cause.context(Retry).into());
         }
         returned
+    }
+
+    /// A task's own time limit is one of its rules, so the agent's work is graded as it then stands.
+    async fn within_tasks_limit(
+        &self,
+        agent: impl Future<Output = Result<Episode>>,
+        limit: Duration,
+    ) -> Result<Episode, Failure> {
+        let ended = tokio::select! {
+            biased;
+            returned = self.within_deadline("the agent", agent) => Some(returned),
+            () = sleep_unpaused(limit, &self.updates) => None,
+        };
+        let timeout = TerminationReason::Timeout;
+        let failure = match ended {
+            Some(Err(failure)) if failure.reason == timeout => failure,
+            Some(returned) => return returned,
+            None => Failure {
+                reason: timeout,
+                cause: anyhow!("the agent did not finish in the task's {limit:?}"),
+            },
+        };
+        if self.config.workflow.timeout_reward.is_some() {
+            return Err(failure);
+        }
+        Ok(Episode {
+            termination_reason: Some(timeout),
+            ..Episode::default()
+        })
     }
 
     /// Runs an evaluator. One that passes its deadline has cleaned up when this returns.
@@ -52,7 +85,7 @@ impl Runner {
     }
 
     /// Runs a user's code, which errors call `who`. Its error, panic or timeout is a failure.
-    async fn within_deadline<T>(
+    pub(super) async fn within_deadline<T>(
         &self,
         who: &str,
         work: impl Future<Output = Result<T>>,

@@ -114,7 +114,12 @@ impl AgentTrainer {
             self.progress.phase(Phase::Update, 0, 0);
             rehearse_update(backend, asked, &mut evidence).await?;
         }
-        Ok(evidence.report(asked, tasks.len()))
+        let mut report = evidence.report(asked, tasks.len());
+        let form = self.flow.as_ref().map(|agent| agent.form());
+        report
+            .findings
+            .extend(form.and_then(|form| findings::exposure(&form, asked)));
+        Ok(report)
     }
 
     /// Starts what `subject` needs, and returns a runner whose agents call it.

@@ -11,12 +11,17 @@ const FILES_OF_A_RUN: u64 = 64;
 /// A command has two pipes and a connection to the gateway. The trainer's own connection for the
 /// session has both its ends here.
 const FILES_OF_A_ROLLOUT: u64 = 6;
+/// A sandbox adds a log, two listeners, and both ends of the connection that passes calls on.
+const FILES_OF_A_SANDBOX: u64 = 6;
 
 /// Checks the limit for a pass of `rollouts`, of which not all may run at once.
 pub(super) fn check(config: &TrainConfig, rollouts: usize) -> Result<()> {
     let at_once = rollouts.min(config.workflow.n_parallel_tasks) as u64;
     // A call to an inference server has a connection of its own.
-    let each = FILES_OF_A_ROLLOUT + u64::from(!config.inference.servers.is_empty());
+    let mut each = FILES_OF_A_ROLLOUT + u64::from(!config.inference.servers.is_empty());
+    if config.sandbox.kind.is_some() {
+        each += FILES_OF_A_SANDBOX;
+    }
     let needed = FILES_OF_A_RUN + each * at_once;
 
     raise_open_file_limit();

@@ -1,10 +1,13 @@
 //! Opens the datasets that a run takes its tasks from.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 
 use super::{AgentTrainer, open_files};
 use crate::dataset::{Dataset, Purpose, Usage};
 use crate::position::Position;
+use crate::sandboxes::RunSandboxes;
 use crate::source::{Launched, Pulled, Source};
 
 impl AgentTrainer {
@@ -23,6 +26,10 @@ impl AgentTrainer {
         }
 
         config.validate_for_outside_agents()?;
+        ensure!(
+            config.sandbox.kind.is_none(),
+            "--sandbox is for an agent that the run starts itself: give --agent"
+        );
         let tasks = match train {
             Some(train) => Some(self.open(train, Purpose::Training).await?),
             None => None,
@@ -66,12 +73,32 @@ impl AgentTrainer {
     }
 
     async fn open(&self, source: &str, purpose: Purpose) -> Result<Dataset> {
+        let sandboxes = self
+            .sandboxes
+            .get_or_try_init(|| self.start_sandboxes())
+            .await?;
         let usage = Usage {
+            sandboxes: sandboxes.clone(),
             purpose,
             agent: self.flow.clone(),
             evaluator: self.evaluator.clone(),
             python: self.config.python.program.clone(),
         };
-        Dataset::open(source, &self.config.data, usage).await
+        let dataset = Dataset::open(source, &self.config.data, usage).await?;
+        if let Some(sandboxes) = sandboxes {
+            sandboxes.check_view()?;
+        }
+        Ok(dataset)
+    }
+
+    async fn start_sandboxes(&self) -> Result<Option<Arc<RunSandboxes>>> {
+        let Some(agent) = &self.flow else {
+            return Ok(None);
+        };
+        let mut evaluators_files = Vec::new();
+        evaluators_files.extend(self.evaluator.iter().flat_map(|it| it.files()));
+        evaluators_files.extend(self.group_evaluator.iter().flat_map(|it| it.files()));
+        let sandboxes = RunSandboxes::start(&self.config, agent.form(), &evaluators_files).await?;
+        Ok(sandboxes.map(Arc::new))
     }
 }

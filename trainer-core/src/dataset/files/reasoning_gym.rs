@@ -38,9 +38,5 @@ pub(super) async fn generate(name: &str, purpose: Purpose, python: &[String]) ->
     let said = String::from_utf8_lossy(&said);
     let last_line = said.trim_end().lines().next_back().unwrap_or_default();
     ensure!(status.success(), "{last_line:.1000}");
-    Ok(DataFile {
-        path: rows.path().into(),
-        name: None,
-        _generated: Some(rows.into_temp_path()),
-    })
+    Ok(DataFile::generated(rows))
 }

@@ -2,13 +2,32 @@
 
 use super::evidence::{Evidence, Fault};
 use super::report::{Finding, Report, Severity};
-use crate::config::{BackendKind, Credit, TrainConfig};
+use crate::config::{BackendKind, Credit, SandboxKind, TrainConfig};
+use crate::flow::AgentForm;
 use crate::metrics::mean;
 use crate::rollout::Rollout;
 use crate::trainer::stall::{self, Stall};
 
 /// A mean gap between logprobs from here on gets a warning. bf16 alone gives about 0.02.
 const NOTABLE_GAP: f64 = 0.05;
+
+/// Warns if what the model has the agent do could reach the answers.
+pub(super) fn exposure(agent: &AgentForm, config: &TrainConfig) -> Option<Finding> {
+    let fix = match (agent, config.sandbox.kind) {
+        (AgentForm::Service, _) | (AgentForm::InProcess, None) => return None,
+        (AgentForm::Function, None | Some(SandboxKind::Folder)) => {
+            "if it runs the model's commands or code, give --sandbox bubblewrap, and run them \
+             with `config.sandbox.run`"
+        }
+        (_, None | Some(SandboxKind::Folder)) => {
+            "if it runs the model's commands or code, give --sandbox bubblewrap"
+        }
+        _ => return None,
+    };
+    let text = "the agent is not isolated, so it could read the answers in the dataset or in the \
+                run's logs, and change the evaluator";
+    Some(Finding::warning("sandbox", text.into(), fix))
+}
 
 impl Evidence {
     /// Makes the report for a run with these settings on a dataset of `tasks` tasks.
