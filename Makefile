@@ -16,12 +16,15 @@ SKYRL := $(CACHE)/skyrl/.0.5.0
 FRAMEWORKS := $(CACHE)/frameworks/.$(firstword $(shell cksum tests/interop/frameworks-requirements.txt))
 # These two cannot share an environment.
 ENVIRONMENTS := $(CACHE)/openenv/.0.10.0 $(CACHE)/verifiers/.0.4.0
+HARBOR := $(CACHE)/harbor/.0.26
 COOKBOOK := $(VENV)/.tinker-cookbook-0.8.1
 # The oldest Tinker SDK that our server is tested with. It shares the newest one's dependencies.
 OLDER_TINKER_VERSION := 0.38.0
 OLDER_TINKER := $(CACHE)/tinker-$(OLDER_TINKER_VERSION)/.installed
 SMOLLM2_SETTINGS := config.json generation_config.json tokenizer.json tokenizer_config.json
 CHROMIUM := $(or $(shell command -v chromium || command -v google-chrome),/usr/bin/chromium)
+BUBBLEWRAP := $(or $(shell command -v bwrap),/usr/bin/bwrap)
+PODMAN := $(or $(shell command -v podman),/usr/bin/podman)
 # A vLLM on the PATH wins. Adapters on a CPU are several times slower without tcmalloc.
 VLLM := $(or $(shell command -v vllm),$(CACHE)/vllm/bin/vllm)
 TCMALLOC := /usr/lib/$(shell uname -m)-linux-gnu/libtcmalloc_minimal.so.4
@@ -55,7 +58,7 @@ wheel-lite: $(TEST_TOOLS)
 	"$(VENV)/bin/pip" wheel --no-build-isolation --no-deps --wheel-dir dist ./python/lite
 
 # Three workers keep two cores busy, since tests often wait. Each has one thread, since libtorch's threads spin.
-test: $(TEST_TOOLS) $(NODE_PACKAGES)
+test: $(TEST_TOOLS) $(NODE_PACKAGES) $(BUBBLEWRAP)
 	$(CARGO) build $(LOCAL) --all-targets
 	$(CARGO) test $(LOCAL)
 	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 3
@@ -72,7 +75,7 @@ check-without-libtorch:
 	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run. Those that might call home get only loopback.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(ENVIRONMENTS) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(ENVIRONMENTS) $(BUBBLEWRAP) $(PODMAN) $(HARBOR) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
 	OMP_NUM_THREADS=1 PYTHONPATH="$(dir $(OLDER_TINKER))" RLLM_EXPECTED_SDK=$(OLDER_TINKER_VERSION) $(PYTEST) tests/test_tinker_server.py
 	$(PYTEST) tests/interop/test_llama_cpp.py
 	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
@@ -134,6 +137,17 @@ $(CACHE)/llama.cpp/bin/llama-server:
 
 /usr/bin/chromium:
 	apt-get update && apt-get install --yes chromium
+
+/usr/bin/bwrap:
+	apt-get update && apt-get install --yes bubblewrap
+
+/usr/bin/podman:
+	apt-get update && apt-get install --yes podman runc busybox-static
+
+$(HARBOR):
+	micromamba create --yes --prefix "$(@D)" --channel conda-forge python=3.12 pip
+	"$(@D)/bin/pip" install --quiet 'harbor==0.26.*'
+	touch "$@"
 
 $(TCMALLOC):
 	apt-get update && apt-get install --yes libtcmalloc-minimal4

@@ -10,6 +10,8 @@ from harness import Run, python, started, write_jsonl
 from programs.letters import letters
 from services import serve
 
+pytest.register_assert_rewrite("sandbox_promises", "sandboxed")
+
 
 @pytest.fixture(autouse=True)
 def end_started_processes():

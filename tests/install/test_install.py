@@ -55,7 +55,9 @@ def test_the_small_wheel_trains_remotely_without_libtorch(tiny_model, tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip(source, tiny_model, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    package = max(ROOT.glob("dist/rllm_train-*.whl"), key=os.path.getmtime) if source == "wheel" else f"git+file://{ROOT}"
+    package = (
+        max(ROOT.glob("dist/rllm_train-*.whl"), key=os.path.getmtime) if source == "wheel" else f"git+file://{ROOT}"
+    )
     subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", package], env=BUILD, check=True)
     assert_trains_the_demo(tmp_path / "venv/bin", tmp_path, "--model", tiny_model())
     assert_trains_from_python(tmp_path, tiny_model(), "local")
