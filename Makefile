@@ -30,6 +30,8 @@ VLLM := $(or $(shell command -v vllm),$(CACHE)/vllm/bin/vllm)
 TCMALLOC := /usr/lib/$(shell uname -m)-linux-gnu/libtcmalloc_minimal.so.4
 VLLM_COMMAND := env LD_PRELOAD=$(TCMALLOC) $(VLLM)
 ONLY_LOOPBACK := HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+# Containers need more than the one user that such a namespace has.
+ONLY_LOOPBACK_AS_ROOT := $(subst --map-root-user ,,$(ONLY_LOOPBACK))
 VLLM_ROUTER := $(CACHE)/router/bin/vllm-router
 
 ifndef LIBTORCH
@@ -79,7 +81,8 @@ interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWO
 	OMP_NUM_THREADS=1 PYTHONPATH="$(dir $(OLDER_TINKER))" RLLM_EXPECTED_SDK=$(OLDER_TINKER_VERSION) $(PYTEST) tests/test_tinker_server.py
 	$(PYTEST) tests/interop/test_llama_cpp.py
 	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
-	$(ONLY_LOOPBACK) $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py
+	$(ONLY_LOOPBACK) $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py --ignore tests/interop/test_podman.py
+	$(ONLY_LOOPBACK_AS_ROOT) $(PYTEST) tests/interop/test_podman.py
 
 # Installs the last commit outside the checkout, in each way that the README gives.
 test-install: wheel-lite wheel
@@ -146,7 +149,7 @@ $(CACHE)/llama.cpp/bin/llama-server:
 
 $(HARBOR):
 	micromamba create --yes --prefix "$(@D)" --channel conda-forge python=3.12 pip
-	"$(@D)/bin/pip" install --quiet 'harbor==0.26.*'
+	"$(@D)/bin/pip" install --quiet 'harbor==0.26.*' podman-compose==1.6.0
 	touch "$@"
 
 $(TCMALLOC):

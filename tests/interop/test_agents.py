@@ -1,10 +1,14 @@
 """Vercel's SDK, Codex and Claude Code. They call their vendors by default, so they run where only loopback exists."""
 
 import json
+import os
+import re
+import shlex
 from pathlib import Path
 
 import pytest
-from harness import node_script, run_agent
+from harness import ROOT, node_script, run_agent
+from sandboxed import Project
 from scripted_model import TOOL_TURNS, tool_call
 
 pytestmark = pytest.mark.usefixtures("only_loopback")
@@ -50,3 +54,18 @@ def test_claude_code(scripted, programs):
     assert ANSWER in run_agent([programs / "claude", "-p", "Read the note"], gateway, env=quiet)
     model.assert_one_row(gateway.traces())
     assert "forty-two" in model.tokenizer.decode(gateway.traces()[-1]["prompt_token_ids"])
+
+
+@pytest.mark.parametrize(
+    ("line", "tool", "field"), [(0, "exec_command", "cmd"), (1, "Bash", "command")], ids=["codex", "claude"]
+)
+def test_the_manuals_lines_work_in_a_sandbox(scripted, programs, tmp_path_factory, line, tool, field):
+    gateway, model = scripted([])
+    project = Project(tmp_path_factory.mktemp("s"), f"{gateway.url}/sessions/s")
+    command = f"cat {project.folder}/tasks.jsonl > stolen; echo $((6 * 7007)) > made"
+    model.script = [tool_call(tool, json.dumps({field: command})), "Done"]
+    project.variables["PATH"] = f"{programs.resolve()}:{os.environ['PATH']}"
+    lines = re.findall(r"^--sandbox bubblewrap --agent .*", (ROOT / "docs/sandboxes.md").read_text(), re.MULTILINE)
+    grader = "--evaluator=exit-code:sh -c 'grep 42042 made && ! test -s stolen'"
+    (episode,) = project.evaluate({"t": "Do the sum"}, *shlex.split(lines[line]), grader).values()
+    assert (episode["reward"], episode["artifacts"]["answer"]) == (1, "Done"), episode["metadata"]

@@ -56,7 +56,7 @@ impl TryFrom<f64> for Seconds {
     type Error = std::time::TryFromFloatSecsError;
 
     fn try_from(seconds: f64) -> Result<Self, Self::Error> {
-        Duration::try_from_secs_f64(seconds.min(1e9)).map(Self)
+        Duration::try_from_secs_f64(seconds.clamp(f64::MIN, 1e9)).map(Self)
     }
 }
 
