@@ -93,13 +93,15 @@ def test_tests_come_after_the_agents_daemon_is_gone(project):
         "peeks": "cat /tests/expected > answer.txt",
         "plants": "mkdir -p /tests; echo true > /tests/check.sh; : > /tests/expected",
         "lurks": f"setsid sh -c '{daemon}' {mark} >/dev/null 2>&1 &\ncat /proc/[0-9]*/cmdline | tr '\\0' ' '",
+        "links": "ln -s /tests /tmp/d; ln -s /tmp/d/expected answer.txt",
+        "locks": "chmod 0 .",
         "hangs the tests": "mkfifo answer.txt",
     }
     settings = ["sandbox.template=template", "sandbox.tests=hidden", "sandbox.setup=printf c > made.txt"]
     fields = {"files": {"sub/row.txt": "b"}, "test_files": {"expected": "abc"}}
     evaluator = ["--evaluator=exit-code:sh {tests}/check.sh", "workflow.test_timeout_s=3"]
     episodes = project.evaluate(tasks, *evaluator, *settings, **fields)
-    assert [episodes[name]["reward"] for name in tasks] == [1, 0, 0, 0, 0]
+    assert [episodes[name]["reward"] for name in tasks] == [1, 0, 0, 0, 0, 0, 0]
     assert mark in episodes["lurks"]["artifacts"]["answer"] and not processes_with(mark)
     assert "did not finish" in episodes["hangs the tests"]["metadata"]["evaluator_reason"]
 

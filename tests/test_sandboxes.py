@@ -1,5 +1,6 @@
 """Each rollout's folder, and its isolation by real bubblewrap."""
 
+import os
 import shlex
 import shutil
 import sys
@@ -61,6 +62,52 @@ def test_an_exit_code_is_a_reward_with_its_script_unseen(project):
 
     project.flags = []
     assert project.rewards({"t": "x"}, "--agent=chat", "--evaluator=exit-code:test -e check.sh") == {"t": 1}
+
+
+def test_an_evaluators_files_are_never_the_agents(project):
+    project.write("grade.py", "import sys\nprint(int(open('out').read() == open(sys.argv[1][9:]).read()))")
+    project.write("expected", "a")
+    tasks = {
+        "right": "printf a > x; ln -s $PWD/x out",
+        "forges": "printf b | tee out expected; echo 'print(9)' > grade.py",
+    }
+    assert project.rewards(tasks, f"--evaluator={sys.executable} -m grade --wanted=expected") == {
+        "right": 1,
+        "forges": 0,
+    }
+    assert "inside quotes, grade.py" in project.refusal(tasks, "--evaluator=sh -c 'python3 grade.py | tail'")
+
+    # A subcommand is no folder, and the tests' own program comes with its packages.
+    project.write("test/x", "")
+    project.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    evaluator = """--evaluator=exit-code:sh -c 'test $0 = test && python3 -c "import pytest" && test -e out' test"""
+    assert project.rewards({"right": "touch out", "idle": ":"}, evaluator) == {"right": 1, "idle": 0}
+
+
+def test_a_shown_folder_hides_its_copies_of_the_answers(project):
+    for name in [".git/packed", "old/traces.db", "old/episodes/step-1.jsonl", "__pycache__/grade.pyc"]:
+        project.write(name, "sesame")
+    project.write("notes", "sesame")
+    project.write("grade.sh", "echo 1")
+    (episode,) = project.evaluate(
+        {"t": f"grep -rl 'ses[a]me' {project.folder}"}, "--evaluator=sh grade.sh", "sandbox.read_only=."
+    ).values()
+    assert [line for line in episode["artifacts"]["answer"].split("\n") if line[0] == "/"] == [
+        f"{project.folder}/notes"
+    ]
+
+
+def test_a_template_is_copied_faithfully_or_refused(project):
+    os.utime(project.write("template/old", ""), (1e9, 1e9))
+    (project.folder / "template/old").chmod(0o444)
+    assert project.answers({"t": "stat -c %Y old; echo x > old"}, "sandbox.template=template") == {"t": "1000000000"}
+    (project.folder / "template/link").symlink_to("../tasks.jsonl")
+    assert "link leads out of it" in project.refusal({"t": ":"}, "--evaluator=exact", "sandbox.template=template")
+
+
+def test_an_agent_that_wrecks_its_folder_is_still_scored(folders):
+    tasks = {"removes": 'rm -rf "$PWD"', "locks": "chmod 0 .", "signals": "kill $PPID"}
+    assert folders.rewards(tasks, "--evaluator=echo 0") == dict.fromkeys(tasks, 0)
 
 
 def test_the_shell_agent_shows_how_commands_end(project):

@@ -1,6 +1,7 @@
 //! Agents and evaluators that are programs, started once for each rollout.
 
 mod agent;
+mod anchor;
 mod evaluator;
 mod length;
 mod line;

@@ -103,7 +103,7 @@ async fn load_agent(spec: &str, config: &mut TrainConfig) -> Result<Arc<dyn Agen
             }
             Arc::new(function)
         }
-        line => Arc::new(CommandAgent::new(line, config.sandbox.kind).with_context(unusable)?),
+        line => Arc::new(CommandAgent::new(line, &config.sandbox).with_context(unusable)?),
     })
 }
 

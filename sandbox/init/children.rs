@@ -24,6 +24,16 @@ pub struct Process {
     pub memory_bytes: u64,
 }
 
+impl Process {
+    /// Its memory, with each shared page divided among those who share it, if that can be read.
+    pub fn share_of_memory(&self) -> u64 {
+        match std::fs::read_to_string(format!("/proc/{}/smaps_rollup", self.id)) {
+            Ok(sums) => (field(&sums, "Pss_Anon:") + field(&sums, "Pss_Shmem:")) << 10,
+            Err(_) => self.memory_bytes,
+        }
+    }
+}
+
 fn waiters() -> MutexGuard<'static, BTreeMap<u32, Sender<i32>>> {
     WAITERS.lock().unwrap_or_else(PoisonError::into_inner)
 }

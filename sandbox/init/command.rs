@@ -13,7 +13,7 @@ use std::time::Duration;
 use crate::messages::{Reply, Run, Start};
 use crate::system::{self, SIGKILL};
 use crate::user::User;
-use crate::{children, limits};
+use crate::{children, folders, limits};
 
 const KEPT_BYTES: usize = 1 << 20;
 /// No pipe holds more, so anything further was written after the command's exit.
@@ -52,8 +52,7 @@ fn build(run: &Run, start: &Start) -> Result<Command> {
     let Some((program, arguments)) = run.words.split_first() else {
         return Err(Error::other("the command is empty"));
     };
-    // An earlier command may have removed it.
-    std::fs::create_dir_all(&start.workdir)?;
+    folders::restore(start.workdir.as_ref())?;
     let mut command = Command::new(program);
     command
         .args(arguments)

@@ -2,11 +2,11 @@
 
 use std::io::Result;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::children::Process;
 use crate::messages::Start;
 use crate::system::{self, RLIMIT_FSIZE, RLIMIT_NPROC, SIGKILL};
 use crate::{children, folders};
@@ -46,7 +46,7 @@ pub fn apply(start: &Start, command: &mut Command) {
     if start.max_disk_bytes > 0 {
         system::limit(command, RLIMIT_FSIZE, start.max_disk_bytes);
     }
-    if start.max_processes > 0 {
+    if start.max_processes > 0 && start.has_own_users {
         system::limit(command, RLIMIT_NPROC, 2 * start.max_processes + 64);
     }
 }
@@ -86,30 +86,20 @@ fn check_processes(start: &Start) -> Option<String> {
         return Some(format!("{} processes and threads", start.max_processes));
     }
     let memory: u64 = processes.iter().map(|process| process.memory_bytes).sum();
-    if start.max_memory_bytes > 0 && memory > start.max_memory_bytes {
+    // That is quick, but counts a page once for each fork that shares it.
+    let exact = || processes.iter().map(Process::share_of_memory).sum::<u64>();
+    let most = start.max_memory_bytes;
+    if most > 0 && memory > most && exact() > most {
         return Some(format!("{} MiB of memory", start.max_memory_bytes >> 20));
     }
     None
 }
 
-/// Files come and go meanwhile, so one that cannot be looked at is passed over.
 fn check_disk(start: &Start) -> Option<String> {
     let mut bytes = 0;
-    let mut unread: Vec<PathBuf> = start.disk_folders.iter().map(PathBuf::from).collect();
-    while let Some(folder) = unread.pop() {
-        let _ = folders::unlock(&folder);
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-            let Ok(found) = entry.metadata() else {
-                continue;
-            };
-            bytes += (found.blocks() * 512).max(SMALLEST_FILE_BYTES);
-            if found.is_dir() && !system::is_read_only(&entry.path()) {
-                unread.push(entry.path());
-            }
-        }
-        if bytes > start.max_disk_bytes {
-            return Some(format!("{} MiB of files", start.max_disk_bytes >> 20));
-        }
-    }
-    None
+    folders::survey(&start.writable_folders, |_, found| {
+        bytes += (found.blocks() * 512).max(SMALLEST_FILE_BYTES);
+        bytes <= start.max_disk_bytes
+    });
+    (bytes > start.max_disk_bytes).then(|| format!("{} MiB of files", start.max_disk_bytes >> 20))
 }

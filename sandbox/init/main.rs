@@ -45,12 +45,12 @@ fn main() -> Result<()> {
 
 fn begin(start: &Arc<Start>) -> Result<Reply> {
     std::fs::create_dir_all(&start.workdir)?;
-    folders::note_owner(Path::new(&start.shared))?;
+    folders::note_start(Path::new(&start.shared))?;
     system::spawn(children::reap)?;
     limits::watch(Arc::clone(start))?;
     let mut reply = Reply::default();
     if !start.gate.is_empty() {
-        reply.status = relay::listen(start.gate.clone())?.into();
+        reply.port = relay::listen(start.gate.clone())?.into();
     }
     Ok(reply)
 }
@@ -67,6 +67,8 @@ fn answer(request: Request, start: &Start) -> Result<Reply> {
         }
         Request::Copy { from, to, user } => folders::copy(Path::new(&from), Path::new(&to), &user)?,
         Request::Clear { path } => folders::clear(Path::new(&path))?,
+        Request::Unlink { folders } => folders::unlink(&start.writable_folders, &folders)?,
+        Request::Restore => folders::restore(Path::new(&start.workdir))?,
         Request::HandOver => {
             folders::hand_over(Path::new(&start.workdir), Path::new(&start.shared))?
         }

@@ -14,6 +14,8 @@ pub const SIGTERM: c_int = 15;
 pub const RLIMIT_FSIZE: c_int = 1;
 pub const RLIMIT_NPROC: c_int = 6;
 
+const SIGHUP: c_int = 1;
+const SIGINT: c_int = 2;
 const PR_SET_DUMPABLE: c_int = 4;
 const PR_SET_CHILD_SUBREAPER: c_int = 36;
 const POLLIN: c_short = 1;
@@ -35,6 +37,7 @@ struct PollFd {
 // SAFETY: these are libc's signatures, and each reference is to as much memory as the call uses.
 unsafe extern "C" {
     pub safe fn kill(process: c_int, signal: c_int) -> c_int;
+    safe fn signal(number: c_int, handler: extern "C" fn(c_int)) -> usize;
     safe fn waitpid(process: c_int, status: &mut c_int, options: c_int) -> c_int;
     safe fn waitid(kind: c_int, id: c_uint, info: &mut [u64; 16], options: c_int) -> c_int;
     safe fn setrlimit64(resource: c_int, soft_and_hard: &[u64; 2]) -> c_int;
@@ -43,8 +46,14 @@ unsafe extern "C" {
     fn prctl(option: c_int, ...) -> c_int;
 }
 
-/// Makes orphans come to this process, and keeps others from tracing it or opening its files.
+/// Makes orphans come to this process, and keeps others from ending it by mistake, from tracing it
+/// and from opening its files.
 pub fn become_init() -> Result<()> {
+    // Unlike an ignored signal, a handled one is not passed on to commands.
+    extern "C" fn do_nothing(_: c_int) {}
+    for number in [SIGHUP, SIGINT, SIGTERM] {
+        signal(number, do_nothing);
+    }
     for (option, value) in [(PR_SET_CHILD_SUBREAPER, 1), (PR_SET_DUMPABLE, 0)] {
         // SAFETY: both options take one number.
         if unsafe { prctl(option, value as c_ulong) } != 0 {

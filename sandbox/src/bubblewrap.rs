@@ -80,7 +80,7 @@ pub(crate) fn variables() -> BTreeMap<String, String> {
         ("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into()),
     ]);
     // These choose the same interpreter as outside.
-    for name in ["PATH", "PYENV_VERSION", "LD_LIBRARY_PATH"] {
+    for name in ["PATH", "LD_LIBRARY_PATH"] {
         if let Ok(value) = std::env::var(name) {
             variables.insert(name.into(), value);
         }

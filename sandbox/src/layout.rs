@@ -10,7 +10,8 @@ use rllm_common::process::scratch_folder;
 use tempfile::TempDir;
 
 use crate::plan::Files;
-use crate::shared::files::copy_into;
+use crate::shared::files::{copy_file, copy_into, stays_inside, walk};
+use crate::view::is_in_system;
 
 /// Where an isolated sandbox has its first process.
 pub(crate) const INIT: &str = "/.rllm/init";
@@ -124,6 +125,14 @@ impl Files {
         Ok(())
     }
 
+    /// Refuses a folder that could not be copied faithfully.
+    pub fn check_folders(&self) -> Result<()> {
+        for folder in &self.folders {
+            check_links(folder).with_context(|| format!("cannot copy {}", folder.display()))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.folders.is_empty() && self.texts.is_empty()
     }
@@ -133,16 +142,15 @@ impl Files {
         self.check()?;
         fs::create_dir_all(to)?;
         for folder in &self.folders {
-            copy_into(folder, to, |_| Ok(()))
-                .with_context(|| format!("cannot copy {}", folder.display()))?;
+            copy_folder(folder, to).with_context(|| format!("cannot copy {}", folder.display()))?;
         }
         for path in more {
             let copy = to.join(path.file_name().unwrap_or_default());
             let copied = if path.is_dir() {
-                copy_into(path, &copy, |_| Ok(()))
+                copy_folder(path, &copy)
             } else {
                 let _ = fs::remove_file(&copy);
-                fs::copy(path, &copy).map(drop)
+                copy_file(path, &copy)
             };
             copied.with_context(|| format!("cannot copy {}", path.display()))?;
         }
@@ -151,6 +159,25 @@ impl Files {
         }
         Ok(())
     }
+}
+
+fn copy_folder(from: &Path, to: &Path) -> std::io::Result<()> {
+    check_links(from)?;
+    copy_into(from, to, |_| Ok(()))
+}
+
+/// A link that leaves its folder would dangle in the copy, or would let the agent change the original.
+fn check_links(folder: &Path) -> std::io::Result<()> {
+    walk(folder, |path, found| {
+        if found.is_symlink() && !stays_inside(path, folder)? && !is_in_system(&path.read_link()?) {
+            let cause = format!(
+                "the link {} leads out of it; put a copy there",
+                path.display()
+            );
+            return Err(std::io::Error::other(cause));
+        }
+        Ok(())
+    })
 }
 
 fn write_text(root: &Path, name: &str, text: &str) -> Result<()> {

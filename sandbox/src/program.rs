@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use crate::view::SYSTEM;
+use crate::view::is_in_system;
 
 /// Links and interpreters are followed this far.
 const MAX_HOPS: usize = 16;
@@ -14,7 +14,7 @@ pub fn files_of_program(program: &str) -> Vec<PathBuf> {
     let mut next = locate(program);
     for _ in 0..MAX_HOPS {
         let Some(path) = next else { break };
-        if !SYSTEM.iter().any(|system| path.starts_with(system)) {
+        if !is_in_system(&path) {
             needed.push(installation_of(&path).unwrap_or(path.clone()));
         }
         needed.extend(user_packages_of(&path));
@@ -88,4 +88,20 @@ fn interpreter_of(script: &Path) -> Option<String> {
     let mut words = line.strip_prefix("#!")?.split_whitespace();
     let interpreter = words.find(|word| !word.ends_with("/env") && !word.starts_with('-'))?;
     Some(interpreter.into())
+}
+
+/// Returns the version that pyenv would choose here, which it could not find from a rollout's folder.
+pub(crate) fn pyenv_version() -> Option<String> {
+    if let Ok(version) = std::env::var("PYENV_VERSION") {
+        return Some(version);
+    }
+    let here = std::env::current_dir().ok()?;
+    let read = |folder: &Path| std::fs::read_to_string(folder.join(".python-version")).ok();
+    Some(
+        here.ancestors()
+            .find_map(read)?
+            .split_whitespace()
+            .next()?
+            .into(),
+    )
 }

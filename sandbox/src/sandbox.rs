@@ -89,7 +89,8 @@ impl Sandbox {
             max_memory_bytes: limits.memory_mib.unwrap_or(0) << 20,
             max_processes: limits.processes.unwrap_or(0),
             max_disk_bytes: limits.disk_mib.unwrap_or(0) << 20,
-            disk_folders: self.disk_folders(),
+            writable_folders: self.writable_folders(),
+            has_own_users: self.kind == Kind::Bubblewrap,
         };
         let Some(session) = session else {
             return self.init.ask(Request::Start(start)).await.map(drop);
@@ -107,7 +108,7 @@ impl Sandbox {
             self.gate.get_or_init(|| gate);
             start.gate = format!("{}/gate", self.inside(Place::Given));
         }
-        let port = self.init.ask(Request::Start(start)).await?.status;
+        let port = self.init.ask(Request::Start(start)).await?.port;
         if self.kind != Kind::Folder {
             base_url = format!("http://127.0.0.1:{port}{}", base_url.path()).parse()?;
         }
@@ -191,10 +192,10 @@ impl Sandbox {
     pub async fn read(&self, path: &str, max_bytes: u64) -> Result<Content> {
         let path = path.into();
         let reply = self.init.ask(Request::Read { path, max_bytes }).await?;
-        Ok(match (reply.status, reply.dropped) {
-            (0, 0) => Content::Bytes(reply.stdout),
-            (0, bytes) => Content::TooLarge(bytes),
-            _ => Content::Missing,
+        Ok(match reply.size {
+            None => Content::Missing,
+            Some(bytes) if bytes > max_bytes => Content::TooLarge(bytes),
+            Some(_) => Content::Bytes(reply.stdout),
         })
     }
 
@@ -233,17 +234,18 @@ impl Sandbox {
         if self.container.is_some() {
             self.copy("tests", self.tests(), String::new()).await?;
         }
-        Ok(())
+        let folders = vec![self.tests(), self.inside(Place::Given)];
+        self.init.ask(Request::Unlink { folders }).await.map(drop)
     }
 
     /// Makes the rollout's folder safe for a program outside to read, and returns it.
     pub async fn hand_over(&self) -> Result<PathBuf> {
-        if self.kind != Kind::Folder {
-            self.init
-                .ask(Request::HandOver)
-                .await
-                .context("cannot read the rollout's folder")?;
-        }
+        let request = match self.kind {
+            Kind::Folder => Request::Restore,
+            Kind::Bubblewrap | Kind::Container(_) => Request::HandOver,
+        };
+        let handed = self.init.ask(request).await;
+        handed.context("cannot read the rollout's folder")?;
         Ok(self.folder())
     }
 
@@ -347,7 +349,7 @@ impl Sandbox {
             .collect()
     }
 
-    fn disk_folders(&self) -> Vec<String> {
+    fn writable_folders(&self) -> Vec<String> {
         let mut folders = vec![self.workdir()];
         if folders == ["/"] {
             folders.clear();

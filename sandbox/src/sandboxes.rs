@@ -18,8 +18,12 @@ use crate::image::{Engine, Images};
 use crate::init::{self, Init};
 use crate::layout::Layout;
 use crate::plan::{Kind, Plan};
+use crate::program::pyenv_version;
 use crate::sandbox::Sandbox;
 use crate::view::{Mount, View};
+
+/// A socket's whole path may have 107 bytes.
+const LONGEST_SCRATCH_PATH: usize = 95;
 
 /// Makes sandboxes of one kind.
 pub struct Sandboxes {
@@ -35,6 +39,7 @@ pub struct Sandboxes {
     run: Mutex<String>,
     leftovers_removed: OnceCell<()>,
     client: reqwest::Client,
+    pyenv_version: Option<String>,
 }
 
 impl Sandboxes {
@@ -59,6 +64,7 @@ impl Sandboxes {
             view: Mutex::new(view),
             mounts: Mutex::default(),
             images: Images::new(),
+            pyenv_version: pyenv_version().filter(|_| !matches!(kind, Kind::Container(_))),
             run: Mutex::default(),
             leftovers_removed: OnceCell::new(),
             client: reqwest::Client::builder()
@@ -113,6 +119,10 @@ impl Sandboxes {
 
     /// Finds out whether such sandboxes work here, by making one.
     pub async fn probe(&self, plan: &Plan) -> Result<()> {
+        ensure!(
+            self.scratch.path().as_os_str().len() <= LONGEST_SCRATCH_PATH,
+            "the path in `TMPDIR` is too long for the sockets that go there"
+        );
         if let (Kind::Container(engine), None) = (self.kind, &plan.image) {
             return engine.run(["info"]).await.map(drop);
         }
@@ -123,7 +133,12 @@ impl Sandboxes {
     }
 
     /// Prepares the plan's image, and launches a sandbox. Whoever gets one must start and close it.
-    pub async fn launch(&self, plan: Plan) -> Result<Sandbox> {
+    pub async fn launch(&self, mut plan: Plan) -> Result<Sandbox> {
+        if let Some(version) = &self.pyenv_version {
+            plan.variables
+                .entry("PYENV_VERSION".into())
+                .or_insert(version.clone());
+        }
         let container = match self.kind {
             Kind::Container(engine) => Some(self.container(engine, &plan).await?),
             Kind::Folder | Kind::Bubblewrap => None,

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 /// What bubblewrap shows of any machine.
-pub(crate) const SYSTEM: [&str; 9] = [
+const SYSTEM: [&str; 9] = [
     "/usr",
     "/etc",
     "/bin",
@@ -17,11 +17,18 @@ pub(crate) const SYSTEM: [&str; 9] = [
     "/nix/store",
 ];
 
+/// Whether bubblewrap shows the path as a part of the system.
+pub(crate) fn is_in_system(path: &Path) -> bool {
+    SYSTEM.iter().any(|folder| path.starts_with(folder))
+}
+
 #[derive(Default)]
 pub(crate) struct View {
     shown: BTreeSet<PathBuf>,
     /// These are without links, so that they can be found under any name.
     hidden: BTreeSet<PathBuf>,
+    /// The working directory, which is hidden unless it is shown by name.
+    project: Option<PathBuf>,
 }
 
 pub(crate) enum Mount {
@@ -47,6 +54,13 @@ impl View {
             if path.exists() {
                 self.show(path);
             }
+        }
+        // A project may lie there too, as in `/usr/src/app`.
+        if let Ok(project) = std::env::current_dir()
+            && is_in_system(&project)
+            && project.components().count() > 3
+        {
+            self.project = Some(project);
         }
         // It is often a link into `/run`.
         if let Ok(path) = Path::new("/etc/resolv.conf").canonicalize() {
@@ -75,9 +89,10 @@ impl View {
     /// Lists the mounts, each after those that it lies in.
     pub fn mounts(&self) -> Vec<Mount> {
         let mut wanted: Vec<Mount> = self.shown.iter().cloned().map(Mount::Show).collect();
+        let project = self.project.as_ref().filter(|it| !self.shown.contains(*it));
         for shown in &self.shown {
             let real = shown.canonicalize().unwrap_or(shown.clone());
-            for hidden in &self.hidden {
+            for hidden in self.hidden.iter().chain(project) {
                 let Ok(rest) = hidden.strip_prefix(&real) else {
                     continue;
                 };

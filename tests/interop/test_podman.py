@@ -145,7 +145,6 @@ def test_harbor_tasks_get_harbors_rewards(containers, tmp_path):
     [
         ("echo no reward", {}, "no reward.json or reward.txt"),
         ("echo nan > /logs/verifier/reward.txt", {}, "the reward is NaN"),
-        ("sleep 60", {"settings": "[verifier]\ntimeout_sec = 0.5"}, "`verifier.timeout_sec`"),
         ("true", {"dockerfile": "RUN echo no such package; false"}, "no such package"),
         ("true", {"settings": '[agent]\nuser = "bob"'}, "the image has no user or group `bob`"),
     ],
@@ -153,6 +152,12 @@ def test_harbor_tasks_get_harbors_rewards(containers, tmp_path):
 def test_a_broken_harbor_task_is_a_failure(containers, test, more, cause):
     task = write_task(containers.folder / "task", "true", f"#!/bin/sh\n{test}", **more)
     assert cause in containers.refusal(task, "--agent=true")
+
+
+def test_harbor_tests_that_hang_earn_nothing(containers):
+    test = "#!/bin/sh\necho 1 > /logs/verifier/reward.txt; cat out"
+    task = write_task(containers.folder / "task", "mkfifo out", test, "[verifier]\ntimeout_sec = 1")
+    assert containers.rewards(task) == {"task": 0}
 
 
 def test_an_evaluator_outside_gets_a_copy_of_the_images_folder(containers):

@@ -102,6 +102,12 @@ pub trait Evaluator: Send + Sync {
         Vec::new()
     }
 
+    /// The programs and packages of this machine that it needs in the sandbox.
+    #[doc(hidden)]
+    fn tools(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     /// Whether it works through the episode's sandbox, and so needs no folder outside.
     #[doc(hidden)]
     fn runs_in_sandbox(&self) -> bool {

@@ -8,11 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rllm_sandbox::{Command, Engine, Kind, Plan, Sandbox, Sandboxes, Session, harbor};
+use walkdir::WalkDir;
 
 pub use self::plan::harbor_task;
 use crate::config::{SandboxKind, TrainConfig};
 use crate::episode::Task;
 use crate::flow::{AgentConfig, AgentForm};
+
+/// This reaches a run in `FOLDER/PROJECT/NAME`.
+const COPY_SEARCH_DEPTH: usize = 4;
 
 pub(crate) struct RunSandboxes {
     sandboxes: Sandboxes,
@@ -62,15 +66,17 @@ impl RunSandboxes {
         for path in settings.read_only.iter().map(Path::new) {
             ensure!(
                 path.exists(),
-                "there is no {} (`sandbox.read_only`)",
+                "there is no {} (`sandbox.read_only`, which is split at spaces unless it is a list)",
                 path.display()
             );
             sandboxes.show(path);
+            hide_copies_in(path, &sandboxes);
         }
         // Earlier runs have logged the answers too.
         sandboxes.hide(Path::new("runs"));
         for path in evaluators_files.iter().chain(&settings.tests) {
             sandboxes.hide(path);
+            sandboxes.hide(&path.with_file_name("__pycache__"));
         }
 
         let plan = plan::of_run(settings)?;
@@ -85,6 +91,10 @@ impl RunSandboxes {
             run_folder: OnceLock::new(),
             network_warning: Once::new(),
         }))
+    }
+
+    pub fn show(&self, path: &Path) {
+        self.sandboxes.show(path);
     }
 
     pub fn hide(&self, path: &Path) {
@@ -166,6 +176,22 @@ impl RunSandboxes {
             output.tail(2000)
         );
         Ok(())
+    }
+}
+
+/// Hides the places in a shown folder that hold the answers once more: git's history, and other runs.
+fn hide_copies_in(folder: &Path, sandboxes: &Sandboxes) {
+    for entry in WalkDir::new(folder)
+        .max_depth(COPY_SEARCH_DEPTH)
+        .into_iter()
+        .flatten()
+    {
+        let path = entry.path();
+        if path.ends_with(".git") {
+            sandboxes.hide(path);
+        } else if path.ends_with("traces.db") {
+            sandboxes.hide(path.parent().filter(|run| *run != folder).unwrap_or(path));
+        }
     }
 }
 

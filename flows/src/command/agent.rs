@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rllm_common::open_files;
 use rllm_common::process::scratch_folder;
 use rllm_sandbox::{Output, Sandbox};
-use rllm_trainer_core::config::SandboxKind;
+use rllm_trainer_core::config::{SandboxConfig, SandboxKind};
 use rllm_trainer_core::internal::AgentForm;
 use rllm_trainer_core::internal::room::Readers;
 use rllm_trainer_core::{AgentConfig, AgentFlow, Episode, Retry, Task, async_trait};
@@ -34,17 +34,20 @@ pub(crate) struct CommandAgent {
 }
 
 impl CommandAgent {
-    pub fn new(line: &str, sandbox: Option<SandboxKind>) -> Result<Self> {
-        let has_image = matches!(sandbox, Some(SandboxKind::Podman | SandboxKind::Docker));
+    pub fn new(line: &str, sandbox: &SandboxConfig) -> Result<Self> {
+        let has_image = matches!(
+            sandbox.kind,
+            Some(SandboxKind::Podman | SandboxKind::Docker)
+        );
         let mut line = if has_image {
             CommandLine::split(line)?
         } else {
             CommandLine::parse(line)?
         };
         let mut files = Vec::new();
-        match sandbox {
-            Some(_) => files = line.anchor_script(has_image),
-            None => ensure!(!line.mentions("{workdir}"), "`{{workdir}}` needs --sandbox"),
+        match sandbox.kind {
+            Some(_) => files = line.anchor_for_agent(&sandbox.read_only, has_image),
+            None => line.check_needs_no_sandbox()?,
         }
         Ok(Self {
             line,

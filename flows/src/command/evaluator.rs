@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rllm_trainer_core::internal::Prompts;
 use rllm_trainer_core::{Episode, EvalOutput, Evaluator, GroupEvaluator, Task, async_trait};
 
@@ -23,9 +23,9 @@ impl CommandEvaluator {
         let mut line = CommandLine::parse(line)?;
         let mut files = Vec::new();
         if has_sandbox {
-            files = line.anchor_files();
+            files = line.anchor_for_evaluator()?;
         } else {
-            ensure!(!line.mentions("{workdir}"), "`{{workdir}}` needs --sandbox");
+            line.check_needs_no_sandbox()?;
         }
         Ok(Self { line, files })
     }
@@ -67,6 +67,24 @@ impl CommandEvaluator {
                 .current_dir(workdir)
                 .env("PWD", workdir)
                 .env(variables::WORKDIR, workdir);
+            // Python would otherwise take its modules from the agent's folder.
+            if self
+                .line
+                .arguments
+                .iter()
+                .any(|word| word == "-m" || word == "-c")
+            {
+                let mut folders = vec![std::env::current_dir()?];
+                folders.extend(
+                    std::env::var_os("PYTHONPATH")
+                        .iter()
+                        .flat_map(std::env::split_paths),
+                );
+                let folders = folders.into_iter().flat_map(std::path::absolute);
+                command
+                    .env("PYTHONSAFEPATH", "1")
+                    .env("PYTHONPATH", std::env::join_paths(folders)?);
+            }
         }
         let line = input.chunks().chain([b"\n".to_vec()]);
         let output = process::check_status(process::run(command, line, None).await?)?;

@@ -1,29 +1,19 @@
 //! A command line, split into words once. No shell reads it, so what is put into a word stays text.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use rllm_sandbox::files_of_program;
 use tokio::process::Command;
 
 const SHELL_OPERATORS: [&str; 7] = ["|", "||", "&&", ">", ">>", "<", "2>&1"];
-const SYSTEM_FOLDERS: [&str; 7] = [
-    "/bin",
-    "/sbin",
-    "/usr/bin",
-    "/usr/sbin",
-    "/usr/local/bin",
-    "/etc",
-    "/proc",
-];
-const SCRIPT_ENDINGS: [&str; 9] = [
+pub(super) const SCRIPT_ENDINGS: [&str; 9] = [
     ".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".php",
 ];
 
 pub(crate) struct CommandLine {
-    program: String,
-    arguments: Vec<String>,
+    pub(super) program: String,
+    pub(super) arguments: Vec<String>,
 }
 
 impl CommandLine {
@@ -56,59 +46,23 @@ impl CommandLine {
         Ok(Self { program, arguments })
     }
 
-    pub fn program(&self) -> &str {
-        &self.program
-    }
-
-    /// Gives an agent's program and script absolute paths, so that it can start anywhere. Returns
-    /// what a sandbox must show of this machine. An image brings its own interpreters.
-    pub fn anchor_script(&mut self, has_image: bool) -> Vec<PathBuf> {
-        let mut needed = Vec::new();
-        if self.program.contains('/') && !(has_image && Path::new(&self.program).is_absolute()) {
-            needed.extend(anchor(&mut self.program));
-        }
-        if !has_image {
-            needed = files_of_program(&self.program);
-            let behind_env = self.arguments.iter().find(|word| !word.contains('='));
-            if let ("env", Some(program)) = (self.program.as_str(), behind_env) {
-                needed.extend(files_of_program(program));
-            }
-        }
-
-        let is_script = |word: &&mut String| SCRIPT_ENDINGS.iter().any(|it| word.ends_with(it));
-        if let Some(script) = self.arguments.iter_mut().find(is_script).and_then(anchor) {
-            let mut packages = script.ancestors().map(|folder| folder.join("node_modules"));
-            needed.extend(packages.find(|folder| folder.is_dir()));
-            needed.push(script);
-        }
-        needed
-    }
-
-    /// Gives an absolute path to each word that names an evaluator's own file or folder, so that
-    /// one which the agent made under the same name is never taken for it. Returns those paths.
-    pub fn anchor_files(&mut self) -> Vec<PathBuf> {
-        let mut files = Vec::new();
-        if self.program.contains('/') && !Path::new(&self.program).is_absolute() {
-            files.extend(anchor(&mut self.program));
-        } else if is_own_script(Path::new(&self.program)) {
-            files.push(self.program.clone().into());
-        }
-        for word in &mut self.arguments {
-            let path = Path::new(word);
-            let is_own_folder = path.is_relative() && path.file_name().is_some() && path.is_dir();
-            if is_own_folder || path.is_file() && !is_in_system(path) {
-                files.extend(anchor(word));
-            }
-        }
-        files
-    }
-
     /// Returns the program and its arguments, with each placeholder replaced by its value.
     pub fn words(&self, values: &[(&str, &str)]) -> Vec<String> {
         let arguments = self.arguments.iter().map(|word| fill(word, values));
         std::iter::once(self.program.clone())
             .chain(arguments)
             .collect()
+    }
+
+    /// Refuses placeholders that only a sandbox gives a value.
+    pub fn check_needs_no_sandbox(&self) -> Result<()> {
+        for placeholder in ["{workdir}", "{tests}"] {
+            ensure!(
+                !self.mentions(placeholder),
+                "`{placeholder}` needs --sandbox"
+            );
+        }
+        Ok(())
     }
 
     pub fn mentions(&self, placeholder: &str) -> bool {
@@ -121,25 +75,6 @@ impl CommandLine {
         command.args(self.arguments.iter().map(|word| fill(word, values)));
         command
     }
-}
-
-/// Makes a word absolute, if it is the path of something.
-fn anchor(word: &mut String) -> Option<PathBuf> {
-    let path = std::path::absolute(&word)
-        .ok()
-        .filter(|path| path.exists())?;
-    *word = path.to_string_lossy().into_owned();
-    Some(path)
-}
-
-/// Whether an absolute path is a script of the user's, and not a part of some installation.
-fn is_own_script(path: &Path) -> bool {
-    let is_installed = path.parent().is_some_and(|folder| folder.ends_with("bin"));
-    path.is_absolute() && path.is_file() && !is_installed && !is_in_system(path)
-}
-
-fn is_in_system(path: &Path) -> bool {
-    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }
 
 /// Returns the first argument that is not an option, if it is the path of a script.

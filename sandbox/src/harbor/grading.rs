@@ -9,6 +9,7 @@ use crate::command::Command;
 use crate::sandbox::{Content, Sandbox};
 
 const LOGS: &str = "/logs/verifier";
+const KILLED: i32 = 128 + 9;
 const MAX_REWARD_BYTES: u64 = 1 << 20;
 const KEPT_OUTPUT_BYTES: usize = 16_000;
 
@@ -55,12 +56,18 @@ impl Task {
             tests.variables.insert(name, Some(value));
         }
         let ran = sandbox.run(tests).await?;
-        ensure!(
-            !ran.has_timed_out,
-            "the tests did not finish in {timeout:?} (`verifier.timeout_sec`)"
-        );
-
         let rewards = read_rewards(sandbox).await;
+        // The agent's code may be what hung or took too much, so leaving it out would spare it.
+        if ran.has_timed_out || rewards.is_err() && ran.exit_code() == KILLED {
+            return Ok(Grade {
+                reward: 0.0,
+                others: BTreeMap::new(),
+                output: format!(
+                    "{}\nThe tests were killed at a limit, such as their {timeout:?}.",
+                    ran.tail(KEPT_OUTPUT_BYTES)
+                ),
+            });
+        }
         let mut others =
             rewards.with_context(|| format!("the tests' output ends: {}", ran.tail(2000)))?;
         let reward = match others.remove("reward") {

@@ -9,7 +9,7 @@ use std::io::{Error, ErrorKind, Read, Result};
 /// A request, without the number that its reply repeats.
 #[derive(Debug, PartialEq)]
 pub enum Request {
-    /// Comes first. The reply's `status` is the port that leads to the gateway.
+    /// Comes first. The reply has the `port` that leads to the gateway.
     Start(Start),
     Run(Run),
     /// Ends every other process. They have this long between SIGTERM and SIGKILL.
@@ -26,13 +26,19 @@ pub enum Request {
     Clear {
         path: String,
     },
-    /// Replies with a file as `stdout`, or only with its size as `dropped` if it is too large.
+    /// Replies with a file's `size`, and with the file as `stdout` unless it is too large.
     Read {
         path: String,
         max_bytes: u64,
     },
+    /// Makes the working directory usable again, if a command has removed or locked it.
+    Restore,
     /// Makes the rollout's folder safe to read from outside.
     HandOver,
+    /// Removes the links that commands have made into these folders.
+    Unlink {
+        folders: Vec<String>,
+    },
 }
 
 /// How a sandbox is laid out and limited. An empty text or a 0 means none.
@@ -47,8 +53,10 @@ pub struct Start {
     pub max_memory_bytes: u64,
     pub max_processes: u64,
     pub max_disk_bytes: u64,
-    /// The folders that count against that limit.
-    pub disk_folders: Vec<String>,
+    /// The folders that commands are meant to write to.
+    pub writable_folders: Vec<String>,
+    /// Whether the kernel counts its processes apart from the user's others.
+    pub has_own_users: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -67,6 +75,9 @@ pub struct Run {
 pub struct Reply {
     /// Why the request could not be done, or nothing.
     pub error: String,
+    pub port: u64,
+    /// It is `None` if there is no such file.
+    pub size: Option<u64>,
     /// As `wait` encodes it.
     pub status: u64,
     pub has_timed_out: bool,
@@ -91,7 +102,8 @@ impl Request {
                 .number(start.max_memory_bytes)
                 .number(start.max_processes)
                 .number(start.max_disk_bytes)
-                .texts(&start.disk_folders),
+                .texts(&start.writable_folders)
+                .number(start.has_own_users.into()),
             Self::Run(run) => out
                 .text("run")
                 .texts(&run.words)
@@ -103,7 +115,9 @@ impl Request {
             Self::Copy { from, to, user } => out.text("copy").text(from).text(to).text(user),
             Self::Clear { path } => out.text("clear").text(path),
             Self::Read { path, max_bytes } => out.text("read").text(path).number(*max_bytes),
+            Self::Restore => out.text("restore"),
             Self::HandOver => out.text("hand over"),
+            Self::Unlink { folders } => out.text("unlink").texts(folders),
         };
         out.0
     }
@@ -120,7 +134,8 @@ impl Request {
                 max_memory_bytes: source.number()?,
                 max_processes: source.number()?,
                 max_disk_bytes: source.number()?,
-                disk_folders: source.texts()?,
+                writable_folders: source.texts()?,
+                has_own_users: source.number()? != 0,
             }),
             "run" => Self::Run(Run {
                 words: source.texts()?,
@@ -144,7 +159,11 @@ impl Request {
                 path: source.text()?,
                 max_bytes: source.number()?,
             },
+            "restore" => Self::Restore,
             "hand over" => Self::HandOver,
+            "unlink" => Self::Unlink {
+                folders: source.texts()?,
+            },
             _ => return Err(ErrorKind::InvalidData.into()),
         };
         Ok((id, request))
@@ -157,6 +176,8 @@ impl Reply {
         let mut body = Encoder::default();
         body.number(id)
             .text(&self.error)
+            .number(self.port)
+            .number(self.size.map_or(0, |size| size + 1))
             .number(self.status)
             .number(self.has_timed_out.into())
             .bytes(&self.stdout)
@@ -173,6 +194,8 @@ impl Reply {
         let id = source.number()?;
         let reply = Self {
             error: source.text()?,
+            port: source.number()?,
+            size: source.number()?.checked_sub(1),
             status: source.number()?,
             has_timed_out: source.number()? != 0,
             stdout: source.bytes()?,

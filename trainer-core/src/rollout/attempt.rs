@@ -79,6 +79,9 @@ impl Runner {
         let mut outcome = cancel.run_until_cancelled(work).await;
 
         let keep_at = match &mut outcome {
+            Some(Ok(Outcome::Retryable(_))) if retries + 1 < self.config.workflow.retry_limit => {
+                None
+            }
             Some(Ok(outcome)) => self.keep_folder(outcome, &blank.id),
             _ => None,
         };
@@ -106,12 +109,17 @@ impl Runner {
             return None;
         }
         let path = self.sandboxes.as_ref()?.kept_folder(id)?;
-        if let Outcome::Finished(rollout) = outcome {
-            let shown = path.to_string_lossy();
-            rollout
-                .episode
-                .metadata
-                .insert("kept_folder".into(), shown.into());
+        let shown = path.to_string_lossy();
+        match outcome {
+            Outcome::Finished(rollout) => {
+                rollout
+                    .episode
+                    .metadata
+                    .insert("kept_folder".into(), shown.into());
+            }
+            Outcome::Retryable(failure) => {
+                failure.cause = anyhow!("{:#} (its folder is kept in {shown})", failure.cause);
+            }
         }
         Some(path)
     }

@@ -50,6 +50,7 @@ fn files_in(folder: Option<&PathBuf>) -> Result<Files> {
     if let Some(folder) = folder {
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
         files.folders.push(folder.clone());
+        files.check_folders()?;
     }
     Ok(files)
 }

@@ -99,6 +99,12 @@ impl AgentTrainer {
         evaluators_files.extend(self.evaluator.iter().flat_map(|it| it.files()));
         evaluators_files.extend(self.group_evaluator.iter().flat_map(|it| it.files()));
         let sandboxes = RunSandboxes::start(&self.config, agent.form(), &evaluators_files).await?;
+        if let (Some(sandboxes), Some(evaluator)) = (&sandboxes, &self.evaluator) {
+            evaluator
+                .tools()
+                .iter()
+                .for_each(|path| sandboxes.show(path));
+        }
         Ok(sandboxes.map(Arc::new))
     }
 }
