@@ -44,7 +44,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := env RLLM_BIN="$(abspath $(BIN))" RLLM_VLLM="$(VLLM_COMMAND)" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-python bench-remote bench-sampling bench-staleness
+.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-python bench-remote bench-sampling bench-sandboxes bench-staleness
 
 demo: build
 	$(BIN)/rllm-train demo
@@ -115,6 +115,9 @@ bench-long: build $(TEST_TOOLS)
 
 bench-python: build $(TEST_TOOLS)
 	"$(VENV)/bin/python" benches/python_agent.py $(BIN)
+
+bench-sandboxes: build $(BUBBLEWRAP)
+	$(PYTHON) benches/sandboxes.py $(BIN)/rllm-train
 
 bench-remote: build
 	$(PYTHON) benches/remote.py $(BIN)/rllm-train
