@@ -37,7 +37,7 @@ def test_commands_flags_keys_files_and_links_exist(page):
         if found := re.match(r"make ([a-z-]+)", line):
             assert f"\n{found[1]}:" in (ROOT / "Makefile").read_text(), line
         for key in re.findall(
-            r"(?<![\w./-])(?:algorithm|data|inference|judge|local|python|remote|sampling|training|workflow)\.(?!json|md)[a-z_]+",
+            r"(?<![\w./-])(?:algorithm|data|inference|judge|local|python|remote|sampling|sandbox|shell|training|workflow)\.(?!json|md|run)[a-z_]+",
             "" if page.name == "moving-from-rllm.md" else line,
         ):
             assert f"| `{key}" in reference, line
