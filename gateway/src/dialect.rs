@@ -161,3 +161,20 @@ fn remove_tool_settings(fields: &mut Fields) {
         fields.remove("tool_choice");
     }
 }
+
+/// Returns the tools of a recorded request in any dialect, as Chat Completions has them.
+pub(crate) fn tools_of(request: &Value) -> Vec<Value> {
+    let given = request["tools"].as_array().cloned().unwrap_or_default();
+    let is_chat = |tool: &Value| tool["function"].is_object() || tool["custom"].is_object();
+    if given.iter().all(is_chat) {
+        return given;
+    }
+    let mut fields = Fields::default();
+    fields.set("tools", given.into());
+    // The request was answered, so its tools can be read.
+    let _ = match request.get("input") {
+        Some(_) => responses::translate_tools(&mut fields),
+        None => messages::translate_tools(&mut fields, &mut Vec::new()),
+    };
+    fields.take_list("tools").unwrap_or_default()
+}

@@ -1,4 +1,7 @@
-//! Writes a database's traces as JSON lines.
+//! Writes a database's traces as JSON lines. `chat` makes conversations of them.
+
+pub(crate) mod chat;
+mod rewards;
 
 use std::io::Write;
 use std::path::Path;

@@ -112,6 +112,20 @@ pub(crate) struct Export {
     /// Also aborted and failed calls
     #[arg(long)]
     pub all: bool,
+    /// What a line holds
+    #[arg(long, value_enum, default_value = "traces")]
+    pub format: ExportFormat,
+    /// With --format chat, only conversations that have at least this reward
+    #[arg(long, value_name = "REWARD", allow_negative_numbers = true)]
+    pub min_reward: Option<f64>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum ExportFormat {
+    /// One call, with its token ids
+    Traces,
+    /// One conversation, with its tools and its reward
+    Chat,
 }
 
 impl Serve {

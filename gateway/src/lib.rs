@@ -49,11 +49,12 @@ pub use upstream::generate::Policy;
 /// Shared with the workspace's other crates. Internal: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::chat::TokenizerFiles;
+    pub use crate::chat::{RenderedTranscript, TokenizerFiles, Transcript};
     pub use crate::client::{EndedSession, FeedPage, UnreadableSession};
     pub use crate::episode::rows::{MergedRow, ReplySpan, merge_call};
     pub use crate::episode::step::{DEFAULT_TRAJECTORY, RecordedStep};
     pub use crate::error::TOO_MANY_CALLS;
+    pub use crate::export::chat::{ChatCounts, ChatRow, ChatSelection, conversations};
     pub use crate::export::export;
     pub use crate::ids::encode as encode_id;
     pub use crate::inference_server::{

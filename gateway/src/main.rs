@@ -15,7 +15,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use self::flags::{Export, GatewayCommand};
+use self::flags::{Export, ExportFormat, GatewayCommand};
 
 fn main() -> ExitCode {
     let outcome = match GatewayCommand::parse() {
@@ -103,11 +103,38 @@ fn start_logging(level: &str) -> Result<()> {
 
 fn export(flags: Export) -> Result<()> {
     let out = BufWriter::new(std::io::stdout().lock());
-    match internal::export(&flags.db_path, flags.session, flags.since, flags.all, out) {
+    let exported = match flags.format {
+        ExportFormat::Chat => export_chat(flags, out),
+        ExportFormat::Traces => {
+            anyhow::ensure!(
+                flags.min_reward.is_none(),
+                "--min-reward needs --format chat"
+            );
+            internal::export(&flags.db_path, flags.session, flags.since, flags.all, out)
+        }
+    };
+    match exported {
         // The reader has seen enough, as with `| head`.
         Err(error) if is_broken_pipe(&error) => Ok(()),
         outcome => outcome,
     }
+}
+
+fn export_chat(flags: Export, mut out: impl std::io::Write) -> Result<()> {
+    anyhow::ensure!(
+        !flags.all,
+        "a call that failed has no reply, so --format chat cannot take --all"
+    );
+    let selection = internal::ChatSelection {
+        sessions: flags.session,
+        since: flags.since,
+        min_reward: flags.min_reward,
+    };
+    let mut write = |row| Ok(writeln!(out, "{}", serde_json::to_string(&row)?)?);
+    let counts = internal::conversations(&flags.db_path, &selection, &mut write)?;
+    out.flush()?;
+    eprintln!("{counts}");
+    Ok(())
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

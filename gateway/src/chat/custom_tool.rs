@@ -1,6 +1,8 @@
 //! OpenAI's custom tools take free text. Open models know only functions, so such a tool is shown
 //! to them as a function of one string.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 const INPUT: &str = "input";
@@ -35,4 +37,16 @@ pub(crate) fn arguments(input: &Value) -> Value {
 pub(crate) fn input(arguments: &str) -> String {
     let parsed: Value = serde_json::from_str(arguments).unwrap_or_default();
     parsed[INPUT].as_str().unwrap_or(arguments).to_owned()
+}
+
+/// Puts a function in place of each custom tool, and returns their names.
+pub(crate) fn replace_all(tools: &mut [Value]) -> HashSet<String> {
+    let mut names = HashSet::new();
+    for tool in tools {
+        if let Some(name) = tool["custom"]["name"].as_str() {
+            names.insert(name.to_owned());
+            *tool = function(name, &tool["custom"]);
+        }
+    }
+    names
 }

@@ -201,3 +201,13 @@ async fn settings_with_template(files: &ModelFiles) -> Result<Value> {
     }
     Ok(settings.into())
 }
+
+impl TokenizerFiles {
+    /// Returns the id of each token, by its spelling in the tokenizer.
+    pub fn token_ids(&self) -> Result<std::collections::HashMap<String, u32>> {
+        let tokenizer = tokenizers::Tokenizer::from_bytes(&self.tokenizer_json);
+        Ok(tokenizer
+            .map_err(anyhow::Error::from_boxed)?
+            .get_vocab(true))
+    }
+}

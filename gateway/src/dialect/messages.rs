@@ -154,7 +154,10 @@ fn content_part(block: &Value) -> Result<ContentPart, ApiError> {
     }
 }
 
-fn translate_tools(fields: &mut Fields, ignored: &mut Vec<String>) -> Result<(), ApiError> {
+pub(super) fn translate_tools(
+    fields: &mut Fields,
+    ignored: &mut Vec<String>,
+) -> Result<(), ApiError> {
     let mut tools = Vec::new();
     for tool in fields.take_list("tools")? {
         if let Some(name) = tool["name"].as_str()

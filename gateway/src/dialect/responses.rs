@@ -56,6 +56,13 @@ pub(super) fn translate(fields: &mut Fields, earlier: &Earlier) -> Result<Transl
     })
 }
 
+/// Translates a request's tools, and nothing else of it.
+pub(super) fn translate_tools(fields: &mut Fields) -> Result<(), ApiError> {
+    let functions = tools::Toolbox::default().fill(&fields.take_list("tools")?, &mut Vec::new())?;
+    fields.set("tools", functions.into());
+    Ok(())
+}
+
 fn refuse_hosted_features(fields: &mut Fields) -> Result<(), ApiError> {
     let refusal =
         |name| ApiError::unsupported(format!("`{name}` is not supported on the Responses route"));

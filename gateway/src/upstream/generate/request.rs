@@ -142,7 +142,7 @@ impl Request {
         let input = match route {
             CompletionRoute::Chat => {
                 let mut tools = fields.take_list("tools")?;
-                custom_tools = replace_custom_tools(&mut tools);
+                custom_tools = custom_tool::replace_all(&mut tools);
                 let mut conversation = take_conversation(&mut fields, translated, tools)?;
                 conversation.template_variables =
                     thinking::take_variables(&mut fields, tokenizer, &mut ignored)?;
@@ -327,16 +327,4 @@ fn take_continuation(fields: &mut Fields) -> Result<Option<bool>, ApiError> {
         ));
     }
     Ok(continues.or(opens_turn.map(|opens_turn| !opens_turn)))
-}
-
-/// Puts a function in place of each custom tool, and returns their names.
-fn replace_custom_tools(tools: &mut [Value]) -> HashSet<String> {
-    let mut names = HashSet::new();
-    for tool in tools {
-        if let Some(name) = tool["custom"]["name"].as_str() {
-            names.insert(name.to_owned());
-            *tool = custom_tool::function(name, &tool["custom"]);
-        }
-    }
-    names
 }

@@ -42,7 +42,7 @@ pub(super) fn continue_from(
 
     let mut ids = parent.reply.ids.clone();
     let may_keep_thinking = policy.keep_thinking || bridge.keeps_thinking;
-    if !may_keep_thinking && has_thinking(&ids, format, vocabulary)? {
+    if !may_keep_thinking && tokenizer.has_thinking(&ids)? {
         return Ok(Continuation::Impossible {
             reason: "the template drops earlier thinking, and `keep_thinking` is off".into(),
         });
@@ -61,16 +61,6 @@ pub(super) fn continue_from(
         text: bridge.text,
         repeats_turn_end: has_ended_turn,
     }))
-}
-
-fn has_thinking(
-    ids: &[u32],
-    format: &ReplyFormat,
-    vocabulary: &Vocabulary,
-) -> Result<bool, ApiError> {
-    let text = vocabulary.to_symbols(&vocabulary.decode_all(ids)?);
-    let mut forms = format.reasoning.iter();
-    Ok(forms.any(|form| text.contains(form.opening.trim()) && text.contains(&form.end)))
 }
 
 /// The form of the reasoning in which a reply was cut off, if it was.
