@@ -118,6 +118,9 @@ impl RemoteBackend {
             Some(loss) => data::loss(loss, server.rules.kind)?,
             None => data::loss(Loss::ImportanceSampling, ServerKind::Tinker)?,
         };
+        if name == data::CROSS_ENTROPY {
+            data.iter_mut().for_each(data::advantages_as_weights);
+        }
         if batch.temperature != 1.0 {
             ensure!(
                 server.has_extensions,

@@ -65,6 +65,16 @@ pub(super) fn mark_reply(datum: &mut Datum) {
     }
 }
 
+/// The one loss whose datums have `weights`, and neither `logprobs` nor `advantages`.
+pub(super) const CROSS_ENTROPY: &str = "cross_entropy";
+
+pub(super) fn advantages_as_weights(datum: &mut Datum) {
+    datum.inputs.remove("logprobs");
+    if let Some(weights) = datum.inputs.remove("advantages") {
+        datum.inputs.insert("weights".into(), weights);
+    }
+}
+
 /// A datum holds the tokens that come before the row's last target.
 fn datum_length(row: &Row) -> usize {
     let positions = row.targets.iter().map(|target| target.position);
@@ -84,6 +94,12 @@ pub(super) fn loss(loss: Loss, server: ServerKind) -> Result<LossSpec> {
         }),
         Loss::Ppo { low, high } => Ok(clipped("ppo", low, high)),
         Loss::Cispo { low, high } => Ok(clipped("cispo", low, high)),
+        // With the ratio held at 1, CISPO is the cross-entropy, and verl sums it as it does the others.
+        Loss::CrossEntropy if server == ServerKind::Verl => Ok(clipped("cispo", 1.0, 1.0)),
+        Loss::CrossEntropy => Ok(LossSpec {
+            name: CROSS_ENTROPY,
+            config: BTreeMap::new(),
+        }),
         other => bail!("the remote backend has no loss {other:?}"),
     }
 }
