@@ -7,6 +7,7 @@ use clap::{Arg, Args, Parser, Subcommand};
 use rllm_trainer_core::TrainConfig;
 use rllm_trainer_core::config::{BackendKind, ConfigBuilder};
 
+use crate::run_defaults;
 use crate::serve::Serve;
 use crate::view::View;
 
@@ -34,6 +35,10 @@ pub(crate) enum CliCommand {
     /// could learn
     #[command(mut_args = adapt_to_check)]
     Check(Box<Settings>),
+    /// Learn from finished conversations: a dataset with `messages`, a run's folder or a trace
+    /// database
+    #[command(mut_args = adapt_to_sft)]
+    Sft(Box<Settings>),
     /// Show a run's curves, episodes and tokens in the browser
     View(View),
     /// Score the agent on --val-dataset with a model, a checkpoint or a URL; --group-size is the
@@ -49,7 +54,7 @@ pub(crate) enum CliCommand {
         #[arg(long, value_name = "DIR")]
         output: PathBuf,
     },
-    /// Serve the Tinker API from this machine
+    /// Serve a model to OpenAI, Anthropic and Tinker clients from this machine
     Serve(Serve),
     /// Time training steps on random weights of a known shape
     #[cfg(feature = "local")]
@@ -65,10 +70,12 @@ pub(crate) enum CliCommand {
 }
 
 /// `check` takes a run's whole command line, but these flags do not change what it finds.
-const UNUSED_BY_CHECK: [&str; 3] = ["lr", "val_freq", "save_freq"];
+const UNUSED_BY_CHECK: [&str; 4] = ["lr", "val_freq", "save_freq", "min_reward"];
 
 /// `eval` parses these flags only so that it can say why it refuses them.
-const UNUSED_BY_EVAL: [&str; 10] = [
+const UNUSED_BY_EVAL: [&str; 12] = [
+    "teacher",
+    "min_reward",
     "train_dataset",
     "batch_size",
     "lr",
@@ -80,6 +87,31 @@ const UNUSED_BY_EVAL: [&str; 10] = [
     "gateway",
     "resume",
 ];
+
+/// `sft` samples nothing, and refuses these flags.
+const UNUSED_BY_SFT: [&str; 10] = [
+    "agent",
+    "evaluator",
+    "group_evaluator",
+    "sandbox",
+    "teacher",
+    "group_size",
+    "max_tokens",
+    "temperature",
+    "gateway",
+    "inference",
+];
+
+fn adapt_to_sft(flag: Arg) -> Arg {
+    match flag.get_id().as_str() {
+        "train_dataset" => flag
+            .help("The conversations: a dataset, a run's folder or a trace database [data.train]"),
+        "val_dataset" => flag.help("Conversations whose loss is only measured [data.val]"),
+        "batch_size" => flag.help("Conversations in a step [data.train_batch_size]"),
+        name if UNUSED_BY_SFT.contains(&name) => flag.hide(true),
+        _ => flag,
+    }
+}
 
 fn adapt_to_check(flag: Arg) -> Arg {
     let is_unused = UNUSED_BY_CHECK.contains(&flag.get_id().as_str());
@@ -128,6 +160,17 @@ macro_rules! settings {
         }
 
         impl Settings {
+            /// Returns the name of each flag that was given.
+            fn names(&self) -> Vec<&'static str> {
+                let mut given = Vec::new();
+                $(
+                    if self.$flag.is_some() {
+                        given.push(stringify!($flag));
+                    }
+                )*
+                given
+            }
+
             /// Returns the key and the value of each flag that was given.
             fn flags(&self) -> Vec<(&'static str, &String)> {
                 let mut given = Vec::new();
@@ -153,6 +196,8 @@ settings! {
          contains, choice",
     group_evaluator "EVALUATOR" => "group_evaluator":
         "Scores a task's rollouts together: a function, a command line, a URL, or judge",
+    teacher "MODEL|URL" => "teacher.model": "Distil this model, or the one at this vLLM server",
+    min_reward "REWARD" => "data.min_reward": "For sft: only conversations with at least this reward",
     sandbox "KIND" => "sandbox.kind":
         "A place of its own for each rollout: folder, bubblewrap, podman or docker",
     train_dataset "SOURCE" => "data.train":
@@ -209,7 +254,10 @@ impl Settings {
     /// training uses is an error.
     pub fn resolve_for_eval(mut self) -> Result<TrainConfig> {
         for (key, _) in self.flags() {
-            if key.starts_with("training.") || key.contains(".train") || key == "model.lora_rank" {
+            if key.starts_with("training.")
+                || key.contains(".train")
+                || ["model.lora_rank", "teacher.model", "data.min_reward"].contains(&key)
+            {
                 bail!(
                     "eval trains nothing, so the flag for `{key}` would have no effect; its tasks \
                      are --val-dataset"
@@ -227,7 +275,27 @@ impl Settings {
         }
         overrides.append(&mut self.overrides);
         self.overrides = overrides;
-        self.apply_to(TrainConfig::builder())
+        let given = self.apply_to(TrainConfig::builder())?;
+        match run_defaults::for_eval(&given)? {
+            Some(defaults) => self.apply_to(TrainConfig::builder().file(defaults.path())),
+            None => Ok(given),
+        }
+    }
+
+    /// Makes these the settings of a supervised run.
+    pub fn for_sft(mut self) -> Result<Self> {
+        if let Some(name) = self
+            .names()
+            .into_iter()
+            .find(|name| UNUSED_BY_SFT.contains(name))
+        {
+            bail!(
+                "sft samples nothing, so --{} would have no effect",
+                name.replace('_', "-")
+            );
+        }
+        self.overrides.push("objective=sft".into());
+        Ok(self)
     }
 
     /// Takes --base-url out, if it means an OpenAI-compatible endpoint and not a Tinker server.

@@ -9,6 +9,7 @@ mod flags;
 #[cfg(feature = "local")]
 mod gpu_report;
 mod result_file;
+mod run_defaults;
 #[cfg(feature = "local")]
 mod self_test;
 mod serve;
@@ -63,6 +64,7 @@ async fn run(cli: Cli, terminal: &Arc<Terminal>) -> Result<u8> {
         CliCommand::Demo(settings) => {
             reporting(settings.based_on(demo::unpack()?), terminal, train).await
         }
+        CliCommand::Sft(settings) => reporting(settings.for_sft()?, terminal, train).await,
         CliCommand::Check(settings) => reporting(*settings, terminal, check).await,
         CliCommand::Eval(settings) => reporting(*settings, terminal, evaluate).await,
         CliCommand::View(view) => {

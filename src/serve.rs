@@ -1,4 +1,7 @@
-//! `rllm-train serve`: the Tinker API, from the local backend.
+//! `rllm-train serve`: the Tinker API and the APIs of ordinary clients, from the local backend.
+
+#[cfg(feature = "local")]
+mod chat;
 
 use std::path::PathBuf;
 
@@ -9,7 +12,7 @@ use crate::terminal::Terminal;
 
 #[derive(Args)]
 pub(crate) struct Serve {
-    /// A model, a run, a checkpoint or a PEFT adapter; clients ask for it by these very words
+    /// A model, a run, a checkpoint or a PEFT adapter; Tinker's clients ask for it by these very words
     #[arg(long, value_name = "NAME|DIR")]
     model: String,
     /// The address to listen on; beyond loopback it needs a key
@@ -53,25 +56,53 @@ impl Serve {
         let provider = rllm_backend_tch::LocalProvider::for_command();
         provider.check(&config).await?;
 
+        let key = self.api_key.filter(|key| !key.is_empty());
         // Binding comes before the slow load of the model, so that a port in use fails at once.
         let server = TinkerServer::bind(ServerConfig {
             host: self.host,
             port: self.port,
-            api_key: self.api_key.filter(|key| !key.is_empty()),
-            model: self.model,
+            api_key: key.clone(),
+            model: self.model.clone(),
             folder: self.output,
         })
         .await?
         .over_weights(name);
         let adapters = provider.host(&config).await?;
 
+        let model = &config.model;
+        let tokenizer =
+            rllm_gateway::ChatTokenizer::load_adapted(&model.name, model.start.as_deref()).await;
+        let server = match tokenizer {
+            Ok(tokenizer) => {
+                let mut policy = rllm_gateway::Policy::new(
+                    &self.model,
+                    tokenizer.into(),
+                    adapters.load(None).await?,
+                );
+                policy.token_continuation = config.sampling.token_continuation;
+                policy.keep_thinking = config.sampling.keep_thinking;
+                server.with_routes(
+                    chat::routes(policy, key.as_deref(), config.sampling.chat_template_kwargs)
+                        .await?,
+                )
+            }
+            Err(error) => {
+                tracing::warn!("only Tinker's clients can be served: {error:#}");
+                server
+            }
+        };
         let stop = crate::signals::stop_token()?;
         let ready = |address| terminal.print(&format!("listening on http://{address}"));
         server.serve(adapters, stop, ready).await
     }
 
     fn backend_config(&self) -> Result<rllm_trainer_core::TrainConfig> {
-        let mut builder = rllm_trainer_core::TrainConfig::builder()
+        let defaults = crate::run_defaults::for_serving(&self.model)?;
+        let mut builder = rllm_trainer_core::TrainConfig::builder();
+        if let Some(defaults) = &defaults {
+            builder = builder.file(defaults.path());
+        }
+        builder = builder
             .set("model.name", &self.model)
             .set("local.device", &self.device);
         for assignment in &self.overrides {

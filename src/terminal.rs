@@ -119,6 +119,7 @@ impl Terminal {
     pub fn summarize_training(&self, summary: &Summary, config: &TrainConfig) {
         self.finish();
         match (&summary.first_validation, &summary.last_validation) {
+            (_, Some(after)) if after.metrics.get("val/accuracy").is_none() => {}
             (Some(before), Some(after)) => self.compare_validations(before, after),
             (None, Some(after)) => {
                 self.print(&format!("\nValidation accuracy: {}", accuracy(after)))
@@ -195,16 +196,9 @@ impl Progress for Terminal {
     fn logged(&self, metrics: &Metrics) {
         let mut parts = vec![format!("step {:>3}", figure(metrics, "step", 0))];
         if let Some(seconds) = metrics.get("time/step_s") {
-            let length = figure(metrics, "response_length/mean", 1);
-            parts.push(format!("reward {}", figure(metrics, "reward/mean", 3)));
-            parts.push(format!("length {length:>5}"));
-            match metrics.get("logprob_gap/mean_abs") {
-                Some(gap) => parts.push(format!("gap {gap:.0e}")),
-                None => parts.push("gap -".into()),
-            }
+            parts.extend(figures_of_step(metrics));
             parts.push(format!("{seconds:.1} s"));
         }
-
         parts.extend(outcomes(metrics, "episodes"));
         let skipped = metrics.get("episodes/skipped").unwrap_or(0.0);
         if skipped > 0.0 {
@@ -213,6 +207,13 @@ impl Progress for Terminal {
         if let Some(accuracy) = metrics.get("val/accuracy") {
             parts.push(format!("validation accuracy {accuracy:.3}"));
             parts.extend(outcomes(metrics, "val"));
+        }
+        for (name, words) in [("val/loss", "loss"), ("val/teacher_kl", "KL to teacher")] {
+            parts.extend(
+                metrics
+                    .get(name)
+                    .map(|it| format!("validation {words} {it:.3}")),
+            );
         }
         self.print(&parts.join("  "));
     }
@@ -227,6 +228,31 @@ impl Write for &Terminal {
     fn flush(&mut self) -> std::io::Result<()> {
         Ok(())
     }
+}
+
+fn figures_of_step(metrics: &Metrics) -> Vec<String> {
+    // Only a supervised step has no episodes.
+    if metrics.get("episodes/total").is_none() {
+        return vec![format!("loss {}", figure(metrics, "loss", 3))];
+    }
+    let mut parts = Vec::new();
+    if metrics.get("accuracy").is_some() {
+        parts.push(format!("reward {}", figure(metrics, "reward/mean", 3)));
+    }
+    parts.extend(
+        metrics
+            .get("teacher_kl")
+            .map(|it| format!("KL to teacher {it:.3}")),
+    );
+    parts.push(format!(
+        "length {:>5}",
+        figure(metrics, "response_length/mean", 1)
+    ));
+    match metrics.get("logprob_gap/mean_abs") {
+        Some(gap) => parts.push(format!("gap {gap:.0e}")),
+        None => parts.push("gap -".into()),
+    }
+    parts
 }
 
 /// Formats a metric, or gives `-` if there is none.

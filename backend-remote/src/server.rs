@@ -51,6 +51,7 @@ pub struct TinkerServer {
     config: ServerConfig,
     listener: TcpListener,
     checkpoints: Checkpoints,
+    other_routes: axum::Router,
 }
 
 /// What all the routes share.
@@ -94,6 +95,7 @@ impl TinkerServer {
             checkpoints: Checkpoints::open(&config.folder, &config.model)?,
             config,
             listener,
+            other_routes: axum::Router::new(),
         })
     }
 
@@ -102,6 +104,13 @@ impl TinkerServer {
     #[doc(hidden)]
     pub fn over_weights(mut self, weights: String) -> Self {
         self.checkpoints.base_model = weights;
+        self
+    }
+
+    /// Also answers these routes, which must check keys themselves.
+    #[doc(hidden)]
+    pub fn with_routes(mut self, routes: axum::Router) -> Self {
+        self.other_routes = routes;
         self
     }
 
@@ -128,7 +137,7 @@ impl TinkerServer {
             let _ = socket.set_nodelay(true);
         });
         tokio::select! {
-            served = axum::serve(listener, routes::router(Arc::clone(&state))) => Ok(served?),
+            served = axum::serve(listener, routes::router(Arc::clone(&state)).merge(self.other_routes)) => Ok(served?),
             () = state.upkeep() => Ok(()),
             () = stop.cancelled() => Ok(()),
         }

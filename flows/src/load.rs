@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rllm_sandbox::harbor;
-use rllm_trainer_core::config::{DataConfig, JudgeConfig, ShellConfig};
+use rllm_trainer_core::config::{DataConfig, JudgeConfig, Objective, ShellConfig};
 use rllm_trainer_core::internal::REASONING_GYM;
 use rllm_trainer_core::{AgentFlow, AgentTrainer, Evaluator, GroupEvaluator, TrainConfig};
 
@@ -29,6 +29,9 @@ pub async fn evaluator(spec: &str) -> Result<Arc<dyn Evaluator>> {
 
 /// Returns a trainer with the agent and the evaluators that `config` names.
 pub async fn trainer(mut config: TrainConfig) -> Result<AgentTrainer> {
+    if config.objective == Objective::Sft {
+        return Ok(AgentTrainer::for_outside_agents(config));
+    }
     complete(&mut config);
     ensure!(
         config.shell == ShellConfig::default() || config.agent.as_deref() == Some("shell"),

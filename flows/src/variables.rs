@@ -11,17 +11,20 @@ pub(crate) type Variables = BTreeMap<&'static str, Option<String>>;
 
 /// An agent does not inherit the trainer's own keys, nor the variables that an SDK would prefer to
 /// the ones that we set.
-const WITHHELD: [&str; 13] = [
+const WITHHELD: [&str; 16] = [
     "ANTHROPIC_API_URL",
     "ANTHROPIC_AUTH_TOKEN",
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
     "RLLM_GATEWAY_ADMIN_KEY",
     "RLLM_GATEWAY_API_KEY",
     "RLLM_GATEWAY_WORKER_KEY",
     "RLLM_INFERENCE_API_KEY",
     "RLLM_JUDGE_API_KEY",
     "RLLM_PYTHON_SERVERS",
+    "RLLM_TEACHER_API_KEY",
     "TINKER_API_KEY",
     "VLLM_API_KEY",
     "WANDB_API_KEY",

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::choices::{
-    Aggregation, BackendKind, Credit, Estimator, FastPath, Keep, LossKind, OnAgentError, Precision,
-    SandboxKind, Schedule, ServerKind, TisMode,
+    Aggregation, BackendKind, Credit, Estimator, FastPath, Keep, Logger, LossKind, Objective,
+    OnAgentError, Precision, SandboxKind, Schedule, ServerKind, TisMode,
 };
 pub use self::layers::ConfigBuilder;
 use crate::episode::{REFERENCE_FIELDS, TerminationReason};
@@ -48,6 +48,15 @@ section! {
     TrainConfig {
         /// Where the command trains.
         backend: BackendKind = BackendKind::Local,
+        /// Whether the trainer has an evaluator, or takes its agent's rewards.
+        #[doc(hidden)]
+        #[serde(skip)]
+        has_rewards: bool = true,
+        /// What the run learns from.
+        objective: Objective = Objective::Rl,
+        /// The trackers that get the run's metrics.
+        #[serde(deserialize_with = "words::choices")]
+        logger: Vec<Logger> = Vec::new(),
         /// The command's agent: a built-in's name, a Python function, a URL, or a command line.
         agent: Option<String> = None,
         /// The command's evaluator, in the same forms.
@@ -76,6 +85,8 @@ section! {
         algorithm: AlgorithmConfig = AlgorithmConfig::default(),
         /// How rollouts are run.
         workflow: WorkflowConfig = WorkflowConfig::default(),
+        /// The model that the run distils.
+        teacher: TeacherConfig = TeacherConfig::default(),
         /// The place that each rollout gets.
         sandbox: SandboxConfig = SandboxConfig::default(),
         /// The built-in agent that runs commands.
@@ -138,6 +149,8 @@ section! {
         max_response_length: usize = 1024,
         /// Fields that only the evaluator sees. Unless this is empty, the reference is hidden too.
         hidden_fields: Vec<String> = REFERENCE_FIELDS.map(String::from).into(),
+        /// `sft` takes only the conversations that have at least this reward.
+        min_reward: Option<f64> = None,
         /// Renames fields: our name, then the dataset's.
         fields: BTreeMap<String, String> = BTreeMap::new(),
     }
@@ -237,6 +250,10 @@ section! {
         tis_cap: f64 = 2.0,
         /// Optimizer steps that a batch is split into.
         minibatches: usize = 1,
+        /// A reply that is longer than this lowers its trajectory's reward.
+        length_penalty_start: Option<usize> = None,
+        /// By how much it does so at `data.max_response_length`.
+        length_penalty: f64 = 1.0,
         /// Episodes that ended in one of these ways are not trained on.
         drop_terminations: Vec<TerminationReason> = Vec::new(),
         /// Trajectories with one of these names are not trained on.
@@ -282,6 +299,16 @@ section! {
         compact_episodes: bool = false,
         /// MiB of an agent's and an evaluator's own data that a scored episode keeps for the log.
         max_logged_mib: usize = 4,
+    }
+}
+
+section! {
+    /// The `teacher` section.
+    TeacherConfig {
+        /// A model in any form that `model.name` takes, or the URL of a vLLM server.
+        model: Option<String> = None,
+        /// A token's advantage loses this times its logprob less the teacher's.
+        coef: f64 = 1.0,
     }
 }
 

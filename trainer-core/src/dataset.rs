@@ -9,6 +9,7 @@ mod hiding;
 mod order;
 mod row;
 mod survey;
+mod transcripts;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -26,6 +27,7 @@ pub(crate) use self::hiding::visible_task;
 pub(crate) use self::order::TaskOrder;
 pub(crate) use self::row::session_task;
 use self::survey::Survey;
+pub(crate) use self::transcripts::Transcripts;
 use crate::config::DataConfig;
 use crate::episode::Task;
 use crate::flow::{AgentFlow, Evaluator};

@@ -35,7 +35,7 @@ pub(crate) struct Disk {
     patience: Duration,
     stop: CancellationToken,
     /// Counts the writes for which the run's own gateway had no room.
-    refused_at_gateway: Arc<AtomicU64>,
+    refused_at_gateway: std::sync::OnceLock<Arc<AtomicU64>>,
     /// No write waits beyond this. It is set once the run is ending.
     last_chance: Mutex<Option<Instant>>,
     last_warning: Mutex<Option<Instant>>,
@@ -50,12 +50,14 @@ impl Disk {
         }
     }
 
-    pub fn watch_gateway(&mut self, refused_writes: Arc<AtomicU64>) {
-        self.refused_at_gateway = refused_writes;
+    pub fn watch_gateway(&self, refused_writes: Arc<AtomicU64>) {
+        self.refused_at_gateway.get_or_init(|| refused_writes);
     }
 
     pub fn refused_at_gateway(&self) -> u64 {
-        self.refused_at_gateway.load(Ordering::Relaxed)
+        self.refused_at_gateway
+            .get()
+            .map_or(0, |count| count.load(Ordering::Relaxed))
     }
 
     /// Does `work` until it finds room. An attempt that fails must leave nothing half done.

@@ -23,6 +23,8 @@ mod run_folder;
 mod sandboxes;
 mod saved_model;
 mod source;
+mod teacher;
+mod trackers;
 mod trainer;
 mod update;
 
@@ -51,7 +53,7 @@ pub mod internal {
     pub use crate::episode::REFERENCE_FIELDS;
     pub use crate::flow::{AgentForm, room};
     pub use crate::prompts::Prompts;
-    pub use crate::run_folder::{Checksums, Purpose, run_viewer};
+    pub use crate::run_folder::{Checksums, Purpose, run_viewer, settings_of_run};
     pub use crate::sandboxes::harbor_task;
     pub use crate::saved_model::{RemoteCheckpoint, Resolved};
 }

@@ -32,6 +32,20 @@ impl Metrics {
         self.0.insert(name.into(), value.into());
     }
 
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.0.shift_remove(name);
+    }
+
+    /// Removes what a run without rewards would show only as zeros.
+    pub(crate) fn remove_rewards(&mut self) {
+        self.0.retain(|name, _| {
+            let name = name.trim_start_matches("val/");
+            !["reward", "accuracy", "pass@"]
+                .iter()
+                .any(|it| name.starts_with(it))
+        });
+    }
+
     pub(crate) fn extend(&mut self, other: &Self) {
         self.0.extend(other.0.clone());
     }
@@ -67,6 +81,12 @@ impl Metrics {
         self.set("calls/branched", branched.count());
         self.set("response_length/mean", mean_length);
 
+        // A sampled token's surprise is an unbiased estimate of the entropy in its place.
+        let logprobs = steps().flat_map(|step| &step.logprobs);
+        self.set(
+            "entropy",
+            mean(logprobs.map(|logprob| -f64::from(*logprob))),
+        );
         self.add_named_means("", episodes);
     }
 

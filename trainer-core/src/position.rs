@@ -50,3 +50,21 @@ pub(crate) struct FeedPosition {
     /// The cursor and the id of each session that waits for its group.
     pub waiting: Vec<(i64, String)>,
 }
+
+impl SourcePosition {
+    /// Starts from the top if the run was last on another dataset.
+    pub fn move_to(&mut self, fingerprint: &str) {
+        if self
+            .dataset
+            .as_ref()
+            .is_some_and(|last| last != fingerprint)
+        {
+            tracing::warn!(
+                "the checkpoint was trained on another dataset, so this one starts from its top, \
+                 and epochs count from 0 again"
+            );
+            *self = Self::default();
+        }
+        self.dataset = Some(fingerprint.into());
+    }
+}

@@ -72,7 +72,7 @@ pub(crate) struct Runner {
     pub sandboxes: Option<Arc<RunSandboxes>>,
     pub progress: Arc<dyn Progress>,
     pub stop: CancellationToken,
-    pub disk: Disk,
+    pub disk: Arc<Disk>,
     /// A check sets this, so that it can report the traces that would end a run.
     pub tolerates_untrainable: bool,
     /// Agent errors are routine while a model learns, so only the first gets a warning.

@@ -108,6 +108,12 @@ impl RunFolder {
     }
 }
 
+/// Returns the settings file of the run that `model` is, or is a checkpoint of.
+pub fn settings_of_run(model: &Path) -> Option<PathBuf> {
+    let run = run_of(model).unwrap_or(model);
+    holds_run(run).then(|| run.join(SETTINGS))
+}
+
 /// Whether `folder` is a run's.
 pub(crate) fn holds_run(folder: &Path) -> bool {
     folder.join(MARKER).is_file()

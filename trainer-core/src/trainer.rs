@@ -10,6 +10,7 @@ mod saver;
 mod stall;
 mod stoppable;
 mod summary;
+mod supervised;
 mod tasks;
 mod validation;
 
@@ -30,7 +31,7 @@ use self::saver::Saver;
 pub use self::summary::Summary;
 pub use self::validation::Validation;
 use crate::backend::BackendProvider;
-use crate::config::TrainConfig;
+use crate::config::{Objective, TrainConfig};
 use crate::disk::Disk;
 use crate::flow::{AgentFlow, Evaluator, GroupEvaluator};
 use crate::inference::{Folders, Inference, Setup};
@@ -39,6 +40,8 @@ use crate::rollout::{Interrupted, RolloutTasks, Runner};
 use crate::run_folder::{RunFolder, last_checkpoint};
 use crate::sandboxes::RunSandboxes;
 use crate::saved_model::Resolved;
+use crate::teacher::Teacher;
+use crate::trackers;
 
 /// Trains an agent.
 pub struct AgentTrainer {
@@ -107,20 +110,40 @@ impl AgentTrainer {
     /// Runs to the last step, on a backend from `provider`.
     pub fn train(mut self, provider: &dyn BackendProvider) -> BoxFuture<'_, Result<Summary>> {
         leaving_no_program(async move {
+            self.note_rewards();
             self.config.validate_for_training()?;
+            trackers::check(&self.config).await?;
             let folder = RunFolder::claim(&self.config)?;
-            let output = folder.path.clone();
+            let interrupted = Summary {
+                output: folder.path.clone(),
+                interrupted: true,
+                ..Summary::default()
+            };
             let stop = self.stop.clone();
-            let preparing = self.prepare(provider, folder);
-            match stop.run_until_cancelled(preparing).await {
+            if self.config.objective == Objective::Sft {
+                return match stop
+                    .run_until_cancelled(self.prepare_supervised(provider, folder))
+                    .await
+                {
+                    Some(run) => run?.train().await,
+                    None => Ok(interrupted),
+                };
+            }
+            match stop
+                .run_until_cancelled(self.prepare(provider, folder))
+                .await
+            {
                 Some(run) => run?.train().await,
-                None => Ok(Summary {
-                    output,
-                    interrupted: true,
-                    ..Summary::default()
-                }),
+                None => Ok(interrupted),
             }
         })
+    }
+
+    /// Without an agent, the sessions come scored.
+    fn note_rewards(&mut self) {
+        let has_rewards =
+            self.has_evaluator() || self.config.workflow.trust_agent_rewards || self.flow.is_none();
+        Arc::make_mut(&mut self.config).has_rewards = has_rewards;
     }
 
     async fn prepare(
@@ -148,6 +171,7 @@ impl AgentTrainer {
         self.progress.steps(position.step, total_steps);
         self.progress.phase(Phase::Loading, 0, 0);
         let tokenizer = resolved.tokenizer().await?;
+        let teacher = Teacher::open(config, &tokenizer, provider).await?;
         let setup = Setup {
             config,
             provider,
@@ -183,9 +207,10 @@ impl AgentTrainer {
         };
         Ok(Run {
             config: Arc::clone(config),
-            saver: Saver::new(&folder, &backend, &runner, position.step),
+            saver: Saver::new(&folder, &backend, config, &runner.disk, position.step),
             folder,
             backend,
+            teacher,
             inference,
             host,
             runner,
@@ -208,7 +233,7 @@ impl AgentTrainer {
         let Some(client) = standalone else {
             let settings = GatewayConfig::default();
             let (gateway, client) = host::embed(&self.config, folder, settings).await?;
-            let mut runner = self.runner(client, folder, inference);
+            let runner = self.runner(client, folder, inference);
             runner.disk.watch_gateway(gateway.refused_writes());
             return Ok((Host::Embedded { gateway, tokenizer }, runner));
         };
@@ -242,7 +267,10 @@ impl AgentTrainer {
             group_evaluator: self.group_evaluator.clone(),
             progress: Arc::clone(&self.progress),
             stop: self.stop.clone(),
-            disk: Disk::new(self.config.training.disk_timeout_s, self.stop.clone()),
+            disk: Arc::new(Disk::new(
+                self.config.training.disk_timeout_s,
+                self.stop.clone(),
+            )),
             tolerates_untrainable: false,
             first_agent_error: Once::new(),
         }

@@ -69,6 +69,15 @@ impl<'a> Update<'a> {
         self.measured.steps > 0
     }
 
+    /// Marks an error as [`HalfApplied`], if the weights have changed.
+    pub fn mark(&self, error: anyhow::Error) -> anyhow::Error {
+        if self.has_changed_weights() {
+            error.context(HalfApplied)
+        } else {
+            error
+        }
+    }
+
     /// Takes one optimizer step on the sum of the minibatch's token losses.
     ///
     /// Returns the sequences that had a gradient, as scored before the step. If none had one, it
@@ -104,8 +113,7 @@ impl<'a> Update<'a> {
         };
         let scored = match self.backward(batch, approve).await {
             Ok(scored) => scored,
-            Err(error) if self.has_changed_weights() => return Err(error.context(HalfApplied)),
-            Err(error) => return Err(error),
+            Err(error) => return Err(self.mark(error)),
         };
         let stepped = self.backend.optim_step(self.adam).await;
         let grad_norm = stepped.context(HalfApplied)?;

@@ -110,6 +110,32 @@ choice! {
         Ppo,
         /// A clipped weight on every token's gradient.
         Cispo,
+        /// PPO with one ratio for a sequence, the geometric mean of its tokens'.
+        Gspo,
+    }
+}
+
+choice! {
+    /// What a run learns from.
+    Objective {
+        /// Its agent's rollouts.
+        Rl,
+        /// Finished conversations.
+        Sft,
+    }
+}
+
+choice! {
+    /// Where metrics go.
+    Logger {
+        /// The terminal, which always gets them.
+        Console,
+        /// An event file in the run's folder, which is always written.
+        Tensorboard,
+        /// Weights & Biases.
+        Wandb,
+        /// An MLflow server.
+        Mlflow,
     }
 }
 

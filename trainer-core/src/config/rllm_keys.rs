@@ -1,7 +1,7 @@
 //! The settings of the Python package rLLM: ours of the same meaning, or why there is none.
 
 use anyhow::{Result, bail};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 /// Their key, without any leading `rllm.`, and ours.
 const RENAMED: [(&str, &str); 34] = [
@@ -172,11 +172,7 @@ pub(super) fn translate(key: &str, value: &Value) -> Result<Option<Vec<(&'static
         "backend" | "rllm/backend" => backend(value)?,
         "trainer.total_batches" if is_none => vec![("training.total_steps", Value::Null)],
         "trainer.total_batches" => vec![("training.total_steps", value.clone())],
-        "trainer.logger" if *value == json!(["console"]) || value == "console" => Vec::new(),
-        "trainer.logger" => bail!(
-            "rLLM's `{key}` can be only [console] here: a run writes metrics.jsonl, and \
-             `rllm-train view` shows it"
-        ),
+        "trainer.logger" => vec![("logger", value.clone())],
         "algorithm.loss_fn" if !value.is_null() => vec![("algorithm.loss", value.clone())],
         "algorithm.loss_fn" => Vec::new(),
         "algorithm.use_precomputed_advantage" if *value == true => {

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail, ensure};
 
 use super::{
-    BackendKind, Credit, Estimator, OnAgentError, SandboxConfig, SandboxKind, Schedule, TisMode,
-    TrainConfig,
+    BackendKind, Credit, Estimator, Objective, OnAgentError, SandboxConfig, SandboxKind, Schedule,
+    TeacherConfig, TisMode, TrainConfig,
 };
 
 /// The upper bound of a setting that has no natural one.
@@ -162,6 +162,8 @@ impl TrainConfig {
         check_range!(self.algorithm.eps_clip, 0.0..=1.0)?;
         check_range!(self.algorithm.eps_clip_high, 0.0..=MOST)?;
         check_range!(self.algorithm.kl_beta, 0.0..=MOST)?;
+        check_range!(self.algorithm.length_penalty, 0.0..=MOST)?;
+        check_range!(self.teacher.coef, TINY..=MOST)?;
         check_range!(self.algorithm.tis_cap, 1.0..=MOST)?;
         let batch_size = self.data.train_batch_size as f64;
         check_range!(self.algorithm.minibatches, 1.0..=batch_size)?;
@@ -279,16 +281,67 @@ impl TrainConfig {
             data.val.is_some() || !training.val_before_train,
             "`training.val_before_train` needs validation tasks: give --val-dataset, or `data.val`"
         );
-        self.validate_advantages()
+        match self.objective {
+            Objective::Rl => self.validate_advantages(),
+            Objective::Sft => self.validate_for_sft(),
+        }
+    }
+
+    /// A file may hold a later RL run's settings too, but these would promise what `sft` cannot do.
+    fn validate_for_sft(&self) -> Result<()> {
+        let unusable = [
+            ("teacher", self.teacher.model.is_some()),
+            ("gateway", self.gateway.is_some()),
+            ("inference", self.inference.is_used()),
+        ];
+        for (flag, is_set) in unusable {
+            ensure!(!is_set, "sft samples nothing, so it cannot use --{flag}");
+        }
+        ensure!(
+            self.data.min_reward.is_none_or(f64::is_finite),
+            "`data.min_reward` must be a number"
+        );
+        Ok(())
+    }
+
+    /// Whether the run has a teacher, and nothing that gives rewards.
+    pub(crate) fn only_distills(&self) -> bool {
+        self.teacher.model.is_some() && !self.has_rewards
     }
 
     fn validate_advantages(&self) -> Result<()> {
         let algorithm = &self.algorithm;
+        ensure!(
+            self.data.min_reward.is_none(),
+            "--min-reward is only for `rllm-train sft`"
+        );
+        ensure!(
+            self.teacher.model.is_some() || self.teacher == TeacherConfig::default(),
+            "`teacher.coef` does nothing without --teacher"
+        );
+        ensure!(
+            !self.only_distills() || !algorithm.filter_uniform_groups,
+            "without an evaluator, `algorithm.filter_uniform_groups` would drop every group"
+        );
+        match algorithm.length_penalty_start {
+            None => ensure!(
+                algorithm.length_penalty == 1.0,
+                "`algorithm.length_penalty` needs `algorithm.length_penalty_start`"
+            ),
+            Some(start) => ensure!(
+                start < self.data.max_response_length && algorithm.credit == Credit::Trajectory,
+                "`algorithm.length_penalty_start` must be below `data.max_response_length`, and \
+                 needs `algorithm.credit: trajectory`"
+            ),
+        }
         let mut estimators = algorithm.estimators.values().chain([&algorithm.name]);
         let needs_groups = estimators
             .any(|estimator| !matches!(estimator, Estimator::Reinforce | Estimator::Prpo));
         ensure!(
-            algorithm.group_size > 1 || !needs_groups || algorithm.credit == Credit::Precomputed,
+            algorithm.group_size > 1
+                || !needs_groups
+                || algorithm.credit == Credit::Precomputed
+                || self.only_distills(),
             "this estimator compares the rollouts of a task, so `algorithm.group_size` must be at \
              least 2"
         );

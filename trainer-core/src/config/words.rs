@@ -25,3 +25,10 @@ fn word(item: Value) -> String {
         other => other.to_string(),
     }
 }
+
+/// Reads such words as choices.
+pub(super) fn choices<'de, D: Deserializer<'de>, T: serde::de::DeserializeOwned>(
+    deserializer: D,
+) -> Result<Vec<T>, D::Error> {
+    serde_json::from_value(deserialize(deserializer)?.into()).map_err(Error::custom)
+}

@@ -1,11 +1,13 @@
 //! Reinforcement learning: from scored rollouts to weighted sequences.
 //!
-//! A token's weight starts as its advantage. The KL penalty is taken off, and the rest is
-//! multiplied by the importance weight and divided as `algorithm.loss_agg_mode` says.
+//! A token's weight starts as its advantage. The KL penalties, to the base model and to a teacher,
+//! are taken off, and the rest is multiplied by the importance weight and divided as `algorithm.loss_agg_mode` says.
 
 mod correction;
 mod gap;
 mod groups;
+mod gspo;
+mod length;
 mod loss;
 mod minibatches;
 
@@ -14,16 +16,19 @@ use std::sync::Arc;
 use anyhow::Result;
 
 pub(crate) use self::gap::GapLimit;
+use self::gspo::Gspo;
 use self::minibatches::Minibatch;
-use crate::backend::{Adam, Backend, Weights};
-use crate::config::{TisMode, TrainConfig};
+use crate::backend::{Adam, Backend, Batch, Row, Target, Weights};
+use crate::config::{LossKind, TisMode, TrainConfig};
 use crate::metrics::{Metrics, mean};
 use crate::rollout::Rollout;
+use crate::teacher::Teacher;
 use crate::update::{ScoredBatch, Update, WeightedSequence, batch_of};
 
 /// Sets the rollouts' advantages, and trains on them. The rollouts give up their token rows.
 pub(crate) async fn train(
     backend: &dyn Backend,
+    teacher: Option<&Teacher>,
     rollouts: &mut [Rollout],
     config: &TrainConfig,
     adam: Adam,
@@ -32,11 +37,15 @@ pub(crate) async fn train(
 ) -> Result<()> {
     let mut objective = Objective {
         backend,
+        teacher,
         config,
         gap_limit,
+        teacher_kl_estimates: Vec::new(),
+        gspo: Gspo::default(),
         logprob_gaps: Vec::new(),
         kl_estimates: Vec::new(),
     };
+    length::penalize(rollouts, config, metrics);
     let minibatches = objective.weighted_minibatches(rollouts).await?;
     report_sizes(rollouts, &minibatches, metrics);
 
@@ -47,10 +56,18 @@ pub(crate) async fn train(
         config.sampling.temperature,
     );
     let has_scored_all = !objective.logprob_gaps.is_empty();
-    for minibatch in minibatches {
+    for mut minibatch in minibatches {
         // Once the weights have changed, a gap no longer says whether sampler and trainer agree.
         let wants_gaps = !has_scored_all && !update.has_changed_weights();
-        if wants_gaps {
+        if config.algorithm.loss == LossKind::Gspo
+            && minibatch.iter().any(WeightedSequence::has_gradient)
+        {
+            objective
+                .weigh_by_sequence_ratio(&mut minibatch, wants_gaps)
+                .await
+                .map_err(|error| update.mark(error))?;
+            update.step(&minibatch).await?;
+        } else if wants_gaps {
             objective.measured_step(&mut update, &minibatch).await?;
         } else {
             update.step(&minibatch).await?;
@@ -61,16 +78,63 @@ pub(crate) async fn train(
     metrics.set("logprob_gap/max_abs", largest_gap);
     metrics.set("logprob_gap/mean_abs", mean(objective.logprob_gaps));
     update.report(metrics);
+    let gspo = objective.gspo;
+    if gspo.tokens > 0 {
+        metrics.set(
+            "clip_fraction",
+            gspo.clipped_tokens as f64 / gspo.tokens as f64,
+        );
+        metrics.set("loss", mean(gspo.losses));
+    }
+    if let Some(kl) = mean(objective.teacher_kl_estimates) {
+        metrics.set("teacher_kl", kl);
+    }
     if let Some(kl) = mean(objective.kl_estimates) {
         metrics.set("kl", kl);
     }
     Ok(())
 }
 
+/// Estimates the KL divergence from the teacher, at temperature 1, over the rollouts' sampled tokens.
+pub(crate) async fn divergence(
+    backend: &dyn Backend,
+    teacher: &Teacher,
+    rollouts: &mut [Rollout],
+) -> Result<Option<f64>> {
+    let mut rows = Vec::new();
+    for merged in rollouts
+        .iter_mut()
+        .flat_map(|rollout| rollout.rows.drain(..))
+        .flatten()
+    {
+        let positions = merged
+            .replies
+            .iter()
+            .flat_map(|it| it.start..it.start + it.length);
+        let targets = positions
+            .map(|position| Target::new(position, 0.0, 0.0))
+            .collect();
+        rows.push(Row::new(merged.tokens, targets));
+    }
+    if rows.is_empty() {
+        return Ok(None);
+    }
+    let own = backend
+        .forward(Arc::new(Batch::new(rows.clone(), 1.0)), Weights::Current)
+        .await?;
+    let teachers = teacher.score(rows).await?;
+    let pairs = own.iter().flatten().zip(teachers.iter().flatten());
+    Ok(mean(pairs.map(|(own, teachers)| f64::from(own - teachers))))
+}
+
 /// Weighs one step's tokens, and keeps what it measures on the way.
 struct Objective<'a> {
     backend: &'a dyn Backend,
+    teacher: Option<&'a Teacher>,
     config: &'a TrainConfig,
+    gspo: Gspo,
+    /// For each token, the sampler's log-probability less the teacher's.
+    teacher_kl_estimates: Vec<f64>,
     gap_limit: Option<GapLimit>,
     /// For each token, how far the trainer's log-probability is from the sampler's.
     logprob_gaps: Vec<f64>,
@@ -86,6 +150,9 @@ impl Objective<'_> {
         let mut minibatches = minibatches::split(rollouts, algorithm.minibatches);
         if algorithm.kl_beta > 0.0 {
             self.penalize_kl(&mut minibatches).await?;
+        }
+        if let Some(teacher) = self.teacher {
+            self.distill(teacher, &mut minibatches).await?;
         }
         if let Some(mode) = self.config.importance_correction() {
             self.weigh_by_importance(&mut minibatches, mode).await?;
@@ -109,6 +176,36 @@ impl Objective<'_> {
             let log_ratios = correction::penalize_kl(sequence, &mut base_logprobs, beta);
             self.kl_estimates.extend(log_ratios);
         }
+        Ok(())
+    }
+
+    async fn distill(&mut self, teacher: &Teacher, minibatches: &mut [Minibatch]) -> Result<()> {
+        let rows = minibatches
+            .iter()
+            .flatten()
+            .flat_map(|sequence| sequence.rows.clone());
+        let mut logprobs = teacher.score(rows.collect()).await?.into_iter().flatten();
+        for sequence in minibatches.iter_mut().flatten() {
+            let log_ratios =
+                correction::penalize_kl(sequence, &mut logprobs, self.config.teacher.coef);
+            self.teacher_kl_estimates.extend(log_ratios);
+        }
+        Ok(())
+    }
+
+    async fn weigh_by_sequence_ratio(
+        &mut self,
+        minibatch: &mut Minibatch,
+        wants_gaps: bool,
+    ) -> Result<()> {
+        let with_gradient = minibatch.iter().filter(|sequence| sequence.has_gradient());
+        let scored = self.score(with_gradient.collect()).await?;
+        if wants_gaps {
+            self.judge_gaps(&scored)?;
+        }
+        let current = scored.logprobs.into_iter().flatten();
+        self.gspo
+            .weigh(minibatch, current, self.config.clip_bounds());
         Ok(())
     }
 

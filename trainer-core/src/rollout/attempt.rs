@@ -222,7 +222,8 @@ impl Runner {
             return Rollout::failed(job.row, episode, failure);
         }
 
-        let mut rollout = if job.is_validation {
+        // A teacher scores the tokens of validation too.
+        let mut rollout = if job.is_validation && self.config.teacher.model.is_none() {
             Rollout::without_rows(job.row, episode)
         } else {
             Rollout::for_training(job.row, episode, prompts)

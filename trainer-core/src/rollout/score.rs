@@ -29,6 +29,8 @@ impl Runner {
             output
         } else if let Some(evaluator) = &self.evaluator {
             self.evaluate(evaluator.as_ref(), episode, prompts).await?
+        } else if self.config.only_distills() {
+            EvalOutput::default()
         } else if self.group_evaluator.is_some() {
             // This stands in until the episode's group is whole.
             EvalOutput::default()

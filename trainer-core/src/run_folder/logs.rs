@@ -16,7 +16,7 @@ use crate::metrics::Metrics;
 pub(super) const LOG_PREFIXES: [&str; 3] = ["step-", "val-step-", "skipped-step-"];
 
 impl RunFolder {
-    fn metrics_file(&self) -> PathBuf {
+    pub fn metrics_file(&self) -> PathBuf {
         self.path.join("metrics.jsonl")
     }
 

@@ -44,7 +44,8 @@ struct FullGroup {
 
 impl Launched {
     pub fn new(dataset: Dataset, config: &Arc<TrainConfig>, position: &SourcePosition) -> Self {
-        let position = position_in(&dataset, position);
+        let mut position = position.clone();
+        position.move_to(dataset.fingerprint());
         let shuffle_seed = config.data.shuffle.then_some(config.training.seed);
         Self {
             config: Arc::clone(config),
@@ -215,19 +216,5 @@ impl Launched {
     pub(super) async fn shut_down(&mut self) {
         self.scoring.shutdown().await;
         self.running.shut_down().await;
-    }
-}
-
-/// A count of draws means nothing in other rows, so another dataset starts from its top.
-fn position_in(dataset: &Dataset, saved: &SourcePosition) -> SourcePosition {
-    match &saved.dataset {
-        Some(fingerprint) if fingerprint != dataset.fingerprint() => {
-            tracing::warn!(
-                "the checkpoint was trained on another dataset, so this one starts from its top, \
-                 and epochs count from 0 again"
-            );
-            SourcePosition::default()
-        }
-        _ => saved.clone(),
     }
 }

@@ -28,6 +28,7 @@ use crate::progress::Phase;
 use crate::rollout::{Calls, Job, Runner, derive_seed, is_uniform};
 use crate::run_folder::{RunFolder, last_checkpoint};
 use crate::saved_model::Resolved;
+use crate::teacher::Teacher;
 
 const GROUPS_AT_ONCE: usize = 4;
 /// A check runs up to this many groups to find one whose rewards differ.
@@ -38,6 +39,7 @@ const MOST_GROUPS: usize = 16;
 struct Services {
     gateway: Option<Gateway>,
     backend: Option<Box<dyn Backend>>,
+    teacher: Option<Teacher>,
     inference: Inference,
 }
 
@@ -47,6 +49,9 @@ impl Services {
             gateway.shutdown().await;
         }
         self.inference.close().await;
+        if let Some(teacher) = self.teacher {
+            teacher.close().await;
+        }
         if let Some(backend) = self.backend {
             backend.close().await;
         }
@@ -63,6 +68,7 @@ impl AgentTrainer {
                 self.flow.is_some(),
                 "check runs the agent itself: give --agent, or `agent`"
             );
+            self.note_rewards();
             let mut asked = TrainConfig::clone(&self.config);
             let scratch = tempfile::tempdir()?;
             self.config = Arc::new(scratch_config(&asked, scratch.path()));
@@ -112,7 +118,7 @@ impl AgentTrainer {
             && evidence.token_fault().is_none()
         {
             self.progress.phase(Phase::Update, 0, 0);
-            rehearse_update(backend, asked, &mut evidence).await?;
+            rehearse_update(backend, services.teacher.as_ref(), asked, &mut evidence).await?;
         }
         let mut report = evidence.report(asked, tasks.len());
         let form = self.flow.as_ref().map(|agent| agent.form());
@@ -189,6 +195,7 @@ impl AgentTrainer {
 
         self.progress.phase(Phase::Loading, 0, 0);
         let tokenizer = resolved.tokenizer().await?;
+        services.teacher = Teacher::open(asked, &tokenizer, provider).await?;
         let mut checkpoint = last_checkpoint(&run_folder.path)?;
         if asked.remote.server == ServerKind::Verl {
             // verl has one model for all its clients, which loading would change.
@@ -252,7 +259,10 @@ impl AgentTrainer {
                 evidence.add_calls(&Calls::pull(&runner.gateway, &rollout.episode.id).await?);
             }
             evidence.rollouts.extend(rollouts);
-            if evidence.varied_groups > 0 || !evidence.is_worth_going_on() {
+            if evidence.varied_groups > 0
+                || self.config.teacher.model.is_some()
+                || !evidence.is_worth_going_on()
+            {
                 break;
             }
         }
@@ -275,6 +285,7 @@ fn scratch_config(asked: &TrainConfig, scratch: &Path) -> TrainConfig {
 /// Measures an update on the evidence's rollouts, and leaves the weights as they are.
 async fn rehearse_update(
     backend: &dyn Backend,
+    teacher: Option<&Teacher>,
     config: &TrainConfig,
     evidence: &mut Evidence,
 ) -> Result<()> {
@@ -290,6 +301,7 @@ async fn rehearse_update(
     let started = Instant::now();
     rl::train(
         &rehearsal,
+        teacher,
         &mut evidence.rollouts,
         config,
         adam,

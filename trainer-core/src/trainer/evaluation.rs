@@ -18,6 +18,7 @@ use crate::progress::Phase;
 use crate::rollout::{Interrupted, check_not_all_failed, count_outcomes};
 use crate::run_folder::RunFolder;
 use crate::saved_model::Resolved;
+use crate::trackers::{self, Trackers};
 
 /// The model that the agent talks to in an evaluation or a check.
 #[non_exhaustive]
@@ -44,8 +45,11 @@ struct Served {
 impl AgentTrainer {
     /// Scores `sampling.val_samples` rollouts of each task in `data.val`. The result is the
     /// `last_validation`.
-    pub fn evaluate(self, subject: Subject<'_>) -> BoxFuture<'_, Result<Summary>> {
+    pub fn evaluate(mut self, subject: Subject<'_>) -> BoxFuture<'_, Result<Summary>> {
         super::leaving_no_program(async move {
+            // The settings may be a training run's, and an evaluation distils nothing.
+            Arc::make_mut(&mut self.config).teacher = Default::default();
+            trackers::check(&self.config).await?;
             self.check_evaluation_settings()?;
             let mut folder = RunFolder::claim(&self.config)?;
             let mut summary = Summary {
@@ -101,8 +105,9 @@ impl AgentTrainer {
         disk.write(|| folder.log_episodes("step-0", &episodes))
             .await?;
         disk.write(|| folder.log_metrics(&metrics)).await?;
-        check_not_all_failed(pass.rollouts.iter(), &self.config.workflow)?;
-        Ok(validation)
+        let outcome = check_not_all_failed(pass.rollouts.iter(), &self.config.workflow);
+        Trackers::start(&self.config, folder).finish(&outcome).await;
+        outcome.map(|()| validation)
     }
 
     async fn prepare_evaluation(
@@ -129,7 +134,7 @@ impl AgentTrainer {
     ) -> Result<ValidationEpisodes> {
         let (gateway, client) = host::embed(&self.config, folder, served.settings).await?;
         folder.confirm_start();
-        let mut runner = self.runner(client, folder, &served.inference);
+        let runner = self.runner(client, folder, &served.inference);
         runner.disk.watch_gateway(gateway.refused_writes());
         let runner = Arc::new(runner);
         if let Some(policy) = served.policy {

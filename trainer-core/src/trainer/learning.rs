@@ -35,7 +35,7 @@ impl LearningWatch {
         self.steps += 1;
         self.has_changed_weights |= has_stepped && has_rate;
 
-        self.stall = if !stall::has_advantage(rollouts) {
+        self.stall = if !stall::has_advantage(rollouts) && update.get("teacher_kl").is_none() {
             Some(stall::diagnose(rollouts, &config.algorithm))
         } else if !has_rate {
             Some(Stall::NoLearningRate)

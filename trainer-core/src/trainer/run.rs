@@ -5,16 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::Summary;
 use super::host::Host;
 use super::learning::LearningWatch;
 use super::saver::Saver;
 use super::stoppable::Stoppable;
 use super::validation::{self, Validation};
-use super::{Summary, is_interruption};
 use crate::backend::{Adam, Backend};
 use crate::config::TrainConfig;
 use crate::dataset::Dataset;
-use crate::disk::is_full;
 use crate::episode::Episode;
 use crate::inference::{Inference, check_logprob_kind};
 use crate::metrics::{Metrics, mean};
@@ -24,13 +23,15 @@ use crate::progress::Phase;
 use crate::rollout::{Rollout, Runner, count_outcomes};
 use crate::run_folder::RunFolder;
 use crate::source::{Skipped, Source, StepRollouts};
-use crate::update::HalfApplied;
+use crate::teacher::Teacher;
+use crate::trackers::Trackers;
 
 /// A training run that is ready for its next step.
 pub(super) struct Run {
     pub config: Arc<TrainConfig>,
     pub folder: Arc<RunFolder>,
     pub backend: Arc<dyn Backend>,
+    pub teacher: Option<Teacher>,
     pub inference: Inference,
     pub host: Host,
     pub runner: Arc<Runner>,
@@ -60,47 +61,24 @@ struct Timings {
 
 impl Run {
     pub async fn train(mut self) -> Result<Summary> {
+        let trackers = Trackers::start(&self.config, &self.folder);
         let outcome = self.steps().await;
 
-        // Whatever ended the run, finished steps are kept, unless the weights are part-updated and
-        // were not staged before. Agents may be slow to end, so the save does not wait for them.
-        let is_half_applied = outcome
-            .as_ref()
-            .is_err_and(|error| error.is::<HalfApplied>());
-        let saving = async {
-            if is_half_applied && !self.saver.is_staged() {
-                return Ok(());
-            }
-            self.saver.save(&self.position).await
-        };
+        // Agents may be slow to end, so the save does not wait for them.
+        let saving = self.saver.save_after(&outcome, &self.position);
         let ((), saved) = tokio::join!(biased; self.source.shut_down(), saving);
-        self.saver.unstage();
-        self.runner.tasks.wait_for_teardown().await;
 
+        self.runner.tasks.wait_for_teardown().await;
         self.host.close(outcome.is_ok()).await;
         self.inference.close().await;
         self.backend.close().await;
-        self.summary.interrupted = outcome.as_ref().is_err_and(is_interruption);
-        let ended = match outcome {
-            Err(error) if !self.summary.interrupted => {
-                if let Err(unsaved) = saved {
-                    tracing::warn!("{unsaved:#}");
-                }
-                Err(error)
-            }
-            _ => saved,
-        };
-        match ended {
-            Err(error) if is_full(&error) || self.saver.is_behind(&self.position) => {
-                Err(error.context(self.saver.describe_resume(&self.position)))
-            }
-            Err(error) => Err(error),
-            Ok(()) => {
-                self.summary.checkpoint = self.saver.latest();
-                self.summary.nothing_learned = self.learning.verdict();
-                Ok(self.summary)
-            }
+        if let Some(teacher) = &self.teacher {
+            teacher.close().await;
         }
+        trackers.finish(&outcome).await;
+        self.summary.nothing_learned = self.learning.verdict();
+        self.saver
+            .conclude(outcome, saved, &self.position, self.summary)
     }
 
     async fn steps(&mut self) -> Result<()> {
@@ -187,6 +165,9 @@ impl Run {
         metrics.set("weight_version", version);
         timings.report(&mut metrics);
         self.inference.report(&mut metrics);
+        if self.config.only_distills() {
+            metrics.remove_rewards();
+        }
         Ok(FinishedStep {
             metrics,
             version,
@@ -200,14 +181,12 @@ impl Run {
         if self.config.algorithm.minibatches > 1 && self.backend.can_abandon_backward() {
             self.saver.stage(&self.position).await?;
         }
-        let backend = Stoppable {
-            backend: &*self.backend,
-            runner: &self.runner,
-        };
+        let backend = self.stoppable();
         let mut metrics = Metrics::default();
         let gap_limit = self.gap_limit(rollouts);
         rl::train(
             &backend,
+            self.teacher.as_ref(),
             rollouts,
             &self.config,
             adam,
@@ -217,6 +196,13 @@ impl Run {
         .await?;
         self.saver.unstage();
         Ok(metrics)
+    }
+
+    fn stoppable(&self) -> Stoppable {
+        Stoppable {
+            backend: Arc::clone(&self.backend),
+            stop: self.runner.stop.clone(),
+        }
     }
 
     async fn collect_rollouts(
@@ -277,9 +263,7 @@ impl Run {
             self.summary.last_validation = Some(validation);
         }
 
-        let due_time = self.saver.due_time(&self.position);
-        let is_time = due_time.is_some_and(|time| time <= tokio::time::Instant::now());
-        if is_time || self.is_due(self.config.training.save_freq) {
+        if self.saver.is_time(&self.position) || self.is_due(self.config.training.save_freq) {
             self.saver.save(&self.position).await?;
         }
         self.announce(finished.version).await
@@ -330,11 +314,19 @@ impl Run {
         // A stop must reach the save without waiting for these agents to end.
         let rolling_out = self.runner.unless_stopped(rolling_out);
         let rolling_out = self.inference.while_serving(rolling_out);
-        let episodes = self.host.while_serving(rolling_out).await?;
+        let mut episodes = self.host.while_serving(rolling_out).await?;
 
         let name = format!("val-step-{step}");
         self.log_episodes(&name, &episodes.all()).await?;
-        let validation = episodes.measure();
+        let mut validation = episodes.measure();
+        if let Some(teacher) = &self.teacher {
+            let divergence =
+                rl::divergence(&self.stoppable(), teacher, &mut episodes.rollouts).await?;
+            validation.metrics.set("val/teacher_kl", divergence);
+        }
+        if self.config.only_distills() {
+            validation.metrics.remove_rewards();
+        }
         metrics.extend(&validation.metrics);
         Ok(Some(validation))
     }

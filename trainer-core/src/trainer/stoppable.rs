@@ -6,27 +6,40 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use rllm_gateway::Sampler;
+use tokio_util::sync::CancellationToken;
 
 use crate::backend::{Adam, Backend, Batch, Logprobs, Loss, Weights};
-use crate::rollout::Runner;
+use crate::rollout::Interrupted;
 
 /// An optimizer step is never cut short, so the weights are always those before it or after it.
-pub(super) struct Stoppable<'a> {
-    pub backend: &'a dyn Backend,
-    pub runner: &'a Runner,
+pub(super) struct Stoppable {
+    pub backend: Arc<dyn Backend>,
+    pub stop: CancellationToken,
+}
+
+impl Stoppable {
+    async fn unless_stopped(
+        &self,
+        pass: impl Future<Output = Result<Logprobs>>,
+    ) -> Result<Logprobs> {
+        self.stop
+            .run_until_cancelled(pass)
+            .await
+            .ok_or(Interrupted)?
+    }
 }
 
 #[async_trait]
-impl Backend for Stoppable<'_> {
+impl Backend for Stoppable {
     async fn forward(&self, batch: Arc<Batch>, weights: Weights) -> Result<Logprobs> {
         let pass = self.backend.forward(batch, weights);
-        self.runner.unless_stopped(pass).await
+        self.unless_stopped(pass).await
     }
 
     async fn forward_backward(&self, batch: Arc<Batch>, loss: Loss) -> Result<Logprobs> {
         let pass = self.backend.forward_backward(batch, loss);
         if self.backend.can_abandon_backward() {
-            self.runner.unless_stopped(pass).await
+            self.unless_stopped(pass).await
         } else {
             pass.await
         }

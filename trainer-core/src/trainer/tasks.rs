@@ -59,14 +59,16 @@ impl AgentTrainer {
         Ok(tasks)
     }
 
-    fn has_evaluator(&self) -> bool {
+    pub(super) fn has_evaluator(&self) -> bool {
         self.evaluator.is_some() || self.group_evaluator.is_some()
     }
 
     /// A run must be able to score the tasks that it rolls out itself.
     fn check_can_score(&self) -> Result<()> {
         ensure!(
-            self.has_evaluator() || self.config.workflow.trust_agent_rewards,
+            self.has_evaluator()
+                || self.config.workflow.trust_agent_rewards
+                || self.config.only_distills(),
             "no evaluator is set: give --evaluator, or `evaluator`"
         );
         Ok(())

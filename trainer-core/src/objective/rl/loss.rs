@@ -3,6 +3,13 @@
 use crate::backend::Loss;
 use crate::config::{LossKind, TisMode, TrainConfig};
 
+/// The ratios beyond which a loss is clipped.
+#[derive(Clone, Copy)]
+pub(super) struct ClipBounds {
+    pub low: f64,
+    pub high: f64,
+}
+
 impl TrainConfig {
     /// The loss that backends are asked for.
     #[doc(hidden)]
@@ -14,12 +21,20 @@ impl TrainConfig {
                 high: algorithm.tis_cap,
             };
         }
-        let low = 1.0 - algorithm.eps_clip;
-        let high = 1.0 + algorithm.eps_clip_high.unwrap_or(algorithm.eps_clip);
+        let ClipBounds { low, high } = self.clip_bounds();
         match algorithm.loss {
-            LossKind::ImportanceSampling => Loss::ImportanceSampling,
+            // GSPO's ratio and its clip are already in the weights.
+            LossKind::ImportanceSampling | LossKind::Gspo => Loss::ImportanceSampling,
             LossKind::Ppo => Loss::Ppo { low, high },
             LossKind::Cispo => Loss::Cispo { low, high },
+        }
+    }
+
+    pub(super) fn clip_bounds(&self) -> ClipBounds {
+        let algorithm = &self.algorithm;
+        ClipBounds {
+            low: 1.0 - algorithm.eps_clip,
+            high: 1.0 + algorithm.eps_clip_high.unwrap_or(algorithm.eps_clip),
         }
     }
 
@@ -43,6 +58,8 @@ impl TrainConfig {
     /// With one optimizer step a batch, every loss has the gradient of the capped ratio times the
     /// logprob's, which is CISPO's. That saves the pass that scores the batch first.
     fn corrects_in_the_loss(&self) -> bool {
-        self.corrects_by_default() && self.algorithm.minibatches == 1
+        self.corrects_by_default()
+            && self.algorithm.minibatches == 1
+            && self.algorithm.loss != LossKind::Gspo
     }
 }

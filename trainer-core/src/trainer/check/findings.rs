@@ -47,8 +47,16 @@ impl Evidence {
             findings.push(gap);
         }
         let mut is_stuck = false;
-        if self.has_rewards() {
-            let rewards = self.variation(config);
+        if let Some(divergence) = self.update.get("teacher_kl") {
+            let text =
+                format!("the model's logprobs exceed the teacher's by {divergence:.3} a token");
+            findings.push(Finding::fine("teacher", text));
+        }
+        if self.has_rewards() && !config.only_distills() {
+            let mut rewards = self.variation(config);
+            if config.teacher.model.is_some() && rewards.severity == Severity::Failure {
+                rewards.severity = Severity::Warning;
+            }
             is_stuck = rewards.severity == Severity::Failure;
             findings.push(rewards);
         }
