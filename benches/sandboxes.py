@@ -32,7 +32,9 @@ def evaluate(tasks: int, agent: str, *settings: str) -> tuple[float, list[str]]:
 
 def main() -> None:
     for kind in ["null", "folder", "bubblewrap"]:
-        runs = [evaluate(ONE_BY_ONE, "echo done", f"sandbox.kind={kind}", "workflow.n_parallel_tasks=1") for _ in range(3)]
+        runs = [
+            evaluate(ONE_BY_ONE, "echo done", f"sandbox.kind={kind}", "workflow.n_parallel_tasks=1") for _ in range(3)
+        ]
         print(f"{kind}: {statistics.median(seconds for seconds, _ in runs) / ONE_BY_ONE * 1000:.1f} ms a rollout")
 
     seconds, answers = evaluate(AT_ONCE, f"sh -c 'date +%s.%N; sleep {PAUSE_S}'", "sandbox.kind=bubblewrap")

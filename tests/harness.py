@@ -81,7 +81,7 @@ class Run:
     def command(self, *overrides, **flags):
         given = {"output": self.output, "device": "cpu", **self.flags, **flags}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
-        subcommand = [word for word in overrides if word in ("eval", "check")]
+        subcommand = [word for word in overrides if word in ("eval", "check", "sft")]
         return [TRAIN, *subcommand, *words, *self.overrides, *overrides[len(subcommand) :]]
 
     def attempt(self, *overrides, env=None, timeout=300, **flags):
@@ -97,6 +97,11 @@ class Run:
     def evaluate(self, *overrides, **flags):
         for_training = dict.fromkeys(["train_dataset", "batch_size", "max_steps", "lora_rank", "lr"])
         return self.train("eval", *overrides, **for_training, **flags)
+
+    def fine_tune(self, *overrides, **flags):
+        return self.train(
+            "sft", *overrides, **dict.fromkeys(["agent", "evaluator", "group_size", "max_tokens"]) | flags
+        )
 
     def start(self, *overrides, **flags):
         started.append(subprocess.Popen(self.command(*overrides, **flags), stdout=subprocess.PIPE, text=True, cwd=ROOT))

@@ -15,6 +15,9 @@ LOSSES = {
     "importance_sampling": lambda current, old, advantage: -(current - old).exp() * advantage,
     "ppo": lambda current, old, advantage: reference.ppo(current, old, advantage, LOW, HIGH),
     "cispo": lambda current, old, advantage: -(current - old).exp().clamp(LOW, HIGH).detach() * current * advantage,
+    "gspo": lambda current, old, advantage: reference.ppo((current - old).mean(), 0, advantage, LOW, HIGH).expand_as(
+        old
+    ),
 }
 AGGREGATIONS = {
     "token-mean": lambda losses: torch.cat(losses).mean(),
@@ -59,6 +62,7 @@ def sampler_flags(run, tis_mode):
         ("ppo", "token-mean", 0, None),
         ("importance_sampling", "seq-mean-token-sum", 0, "token"),
         ("cispo", "seq-mean-token-mean", 0, None),
+        ("gspo", "seq-mean-token-mean", 0, None),
         ("ppo", "seq-mean-token-mean", 0.5, "sequence"),
     ],
 )
@@ -133,3 +137,19 @@ def test_uniform_groups_are_replaced_and_episodes_can_be_dropped_by_how_they_end
     assert metrics["episodes/filtered"] == 8
     cut = [episode for episode in episodes if episode["termination_reason"] == "max_response_length_exceeded"]
     assert cut and all(episode["trajectories"][0]["advantage"] is None for episode in cut)
+
+
+def test_long_replies_lose_reward_and_entropy_is_the_mean_surprise(run, script):
+    agent = script('chat("x", max_tokens=1)\nchat("y", max_tokens=int(os.environ["RLLM_SESSION_UID"][0], 16) // 2 + 1)')
+    run.train(
+        "algorithm.length_penalty_start=4", "algorithm.length_penalty=2", agent=agent, evaluator="echo 1", group_size=8
+    )
+    traces, penalties = run.traces(), []
+    for episode in run.episodes(1):
+        (trajectory,) = episode["trajectories"]
+        longest = max(len(traces[step["id"]]["logprobs"]) for step in trajectory["steps"])
+        penalties.append({5: 0.5, 6: 1, 7: 1.5, 8: 2}.get(longest, 0))
+        assert (episode["reward"], trajectory["reward"]) == (1, 1 - penalties[-1])
+    assert run.series("length_penalty/mean") == [pytest.approx(sum(penalties) / 16)] and run.series("grad_norm")[0] > 0
+    logprobs = torch.tensor([logprob for trace in traces.values() for logprob in trace["logprobs"]])
+    assert run.series("entropy") == [pytest.approx(-logprobs.mean().item())]

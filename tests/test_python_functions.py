@@ -112,7 +112,7 @@ def test_rllms_keys_set_ours(run, theirs, ours):
 
 @pytest.mark.parametrize(
     ("theirs", "truth"),
-    [("rllm.async_training.enable=true", "algorithm.max_staleness"), ("rllm.trainer.logger=[ui]", "rllm-train view")],
+    [("rllm.async_training.enable=true", "algorithm.max_staleness"), ("rllm.trainer.logger=[ui]", "`wandb`")],
 )
 def test_rllms_other_keys_are_refused_with_the_truth(run, theirs, truth):
     assert truth in run.attempt(theirs).stderr

@@ -75,3 +75,9 @@ def test_ctrl_c_leaves_no_child_process(run, tmp_path, how):
     trainer.send_signal(how)
     assert trainer.wait(20) == 130
     wait_until(lambda: not any(map(is_running, pids.read_text().split())), seconds=2)
+
+
+@pytest.mark.parametrize(("logger", "cause"), [("mlflow", "MLFLOW_TRACKING_URI"), ("wandb", "the package `wandb`")])
+def test_a_tracker_that_could_never_work_is_refused(run, logger, cause):
+    result = run.attempt(f"logger=[{logger}]", "python.program=python3 -S", env={"MLFLOW_TRACKING_URI": ""})
+    assert cause in result.stderr and not run.output.exists()
