@@ -12,7 +12,7 @@ use crate::episode::rows::{MergedRow, merge_call};
 use crate::markup::Start;
 
 /// What opens a reply in a prompt alone, such as an empty thought, is never longer than this.
-const LONGEST_OPENING_BYTES: usize = 256;
+const LONGEST_OPENING_BYTES: usize = 80;
 
 /// A conversation to learn from.
 pub struct Transcript<'a> {
@@ -140,6 +140,21 @@ impl ChatTokenizer {
         let closed = ending_in(reply.clone())?;
         if let Some(text) = closed.strip_prefix(prompt) {
             return Ok(text.into());
+        }
+
+        // Some templates drop earlier thinking once the answer has come. It has no bearing on the reply.
+        let is_thought = |it: &Message| {
+            !it.reasoning.is_empty() || !it.tool_calls.is_empty() && !it.content.is_empty()
+        };
+        if conversation.messages.iter().any(is_thought) {
+            let mut bare = conversation.clone();
+            for message in bare.messages.iter_mut().filter(|it| is_thought(it)) {
+                message.reasoning.clear();
+                if !message.tool_calls.is_empty() {
+                    message.content.clear();
+                }
+            }
+            return self.reply_text(&bare, &self.render(&bare)?, reply);
         }
 
         // The prompt opens a thought, or holds an empty one, which a finished turn does not show.
