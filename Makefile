@@ -16,6 +16,7 @@ SKYRL := $(CACHE)/skyrl/.0.5.0
 FRAMEWORKS := $(CACHE)/frameworks/.$(firstword $(shell cksum tests/interop/frameworks-requirements.txt))
 # These two cannot share an environment.
 ENVIRONMENTS := $(CACHE)/openenv/.0.10.0 $(CACHE)/verifiers/.0.4.0
+TRACKERS := $(CACHE)/trackers/.3.19.0-0.32.0
 HARBOR := $(CACHE)/harbor/.0.26
 COOKBOOK := $(VENV)/.tinker-cookbook-0.8.1
 # The oldest Tinker SDK that our server is tested with. It shares the newest one's dependencies.
@@ -44,7 +45,7 @@ CARGO = LIBTORCH="$(LIBTORCH)" cargo
 LOCAL := --locked --release --workspace --features local
 PYTEST := env RLLM_BIN="$(abspath $(BIN))" RLLM_VLLM="$(VLLM_COMMAND)" RLLM_CACHE="$(CACHE)" "$(VENV)/bin/python" -m pytest
 
-.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-python bench-remote bench-sampling bench-sandboxes bench-staleness
+.PHONY: gpu-report demo build wheel wheel-lite test lint check-without-libtorch interop test-install fuzz bench bench-gateway bench-inference bench-long bench-python bench-remote bench-sampling bench-sandboxes bench-sft bench-staleness
 
 demo: build
 	$(BIN)/rllm-train demo
@@ -77,10 +78,11 @@ check-without-libtorch:
 	env -u LIBTORCH cargo check --locked --release
 
 # Against outside programs that are slow to install or to run. Those that might call home get only loopback.
-interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(ENVIRONMENTS) $(BUBBLEWRAP) $(PODMAN) $(HARBOR) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
+interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWORKS) $(ENVIRONMENTS) $(BUBBLEWRAP) $(PODMAN) $(HARBOR) $(TRACKERS) $(COOKBOOK) $(OLDER_TINKER) $(CHROMIUM) $(VLLM) $(TCMALLOC)
 	OMP_NUM_THREADS=1 PYTHONPATH="$(dir $(OLDER_TINKER))" RLLM_EXPECTED_SDK=$(OLDER_TINKER_VERSION) $(PYTEST) tests/test_tinker_server.py
 	$(PYTEST) tests/interop/test_llama_cpp.py
 	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
+	"$(VENV)/bin/hf" download HuggingFaceTB/SmolLM2-360M-Instruct model.safetensors $(SMOLLM2_SETTINGS)
 	$(ONLY_LOOPBACK) $(PYTEST) tests/interop --ignore tests/interop/test_llama_cpp.py --ignore tests/interop/test_podman.py
 	$(ONLY_LOOPBACK_AS_ROOT) $(PYTEST) tests/interop/test_podman.py
 
@@ -119,6 +121,9 @@ bench-python: build $(TEST_TOOLS)
 bench-sandboxes: build $(BUBBLEWRAP)
 	$(PYTHON) benches/sandboxes.py $(BIN)/rllm-train
 
+bench-sft: build $(TEST_TOOLS)
+	"$(VENV)/bin/python" benches/sft_against_trl.py $(BIN)/rllm-train
+
 bench-remote: build
 	$(PYTHON) benches/remote.py $(BIN)/rllm-train
 
@@ -149,6 +154,11 @@ $(CACHE)/llama.cpp/bin/llama-server:
 
 /usr/bin/podman:
 	apt-get update && apt-get install --yes podman runc busybox-static
+
+$(TRACKERS):
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/pip" install --quiet mlflow==3.19.0 wandb==0.32.0
+	touch "$@"
 
 $(HARBOR):
 	micromamba create --yes --prefix "$(@D)" --channel conda-forge python=3.12 pip

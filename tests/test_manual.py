@@ -4,13 +4,14 @@ import functools
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 
 import pytest
-from harness import BIN, ROOT, SMOLLM2, read_jsonl
+from harness import BIN, ROOT, SMOLLM2, read_jsonl, started
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,11 +38,11 @@ def test_commands_flags_keys_files_and_links_exist(page):
         if found := re.match(r"make ([a-z-]+)", line):
             assert f"\n{found[1]}:" in (ROOT / "Makefile").read_text(), line
         for key in re.findall(
-            r"(?<![\w./-])(?:algorithm|data|inference|judge|local|python|remote|sampling|sandbox|shell|training|workflow)\.(?!json|md|run)[a-z_]+",
+            r"(?<![\w./-])(?:algorithm|data|inference|judge|local|python|remote|sampling|sandbox|shell|teacher|training|workflow)\.(?!json|md|run)[a-z_]+",
             "" if page.name == "moving-from-rllm.md" else line,
         ):
             assert f"| `{key}" in reference, line
-        for path in re.findall(r"(?<![\w/])(?:benches|configs|flows|tests)/[\w/.-]+\.\w+", line):
+        for path in re.findall(r"(?<![\w/])(?:benches|configs|examples|flows|tests)/[\w/.-]+\.\w+", line):
             assert "NAME" in path or (ROOT / path).exists(), line
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
@@ -86,6 +87,31 @@ def test_the_readmes_python_example_runs(tiny_model, tmp_path):
     assert printed.endswith("checkpoints/step-1\n")
     (metrics,) = tmp_path.glob("runs/*/*/metrics.jsonl")
     assert (read_jsonl(metrics)[1]["calls/total"], read_jsonl(metrics)[1]["episodes/failed"]) == (64, 0)
+
+
+def test_the_tutorial_runs_at_a_tiny_size(tiny_model, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for name, old, new in [
+        ("task.yaml", "length: 64", "length: 2"),
+        ("make_data.py", "HELD_OUT = 100", "HELD_OUT = 3"),
+    ]:
+        path = tmp_path / "examples/sql" / name
+        path.write_text(path.read_text().replace(old, new))
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+    options["env"] = os.environ | {
+        "PATH": os.pathsep.join([str(BIN), os.path.dirname(sys.executable), os.environ["PATH"]])
+    }
+    smaller = {SMOLLM2: str(tiny_model()), "--epochs 3": "--epochs 1", "--max-steps 12": "--max-steps 1 --group-size 2"}
+    for line in "".join(blocks(ROOT / "docs/tutorial.md", "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(functools.reduce(lambda text, old: text.replace(old, smaller[old]), smaller, line))
+        if words[1] in ("view", "serve"):
+            started.append(subprocess.Popen([*words, "--port=0"], **options))
+            smaller["http://127.0.0.1:8000"] = re.search(r"http://[\d.:]+", started[-1].stdout.readline())[0]
+            continue
+        result = subprocess.run(words, **options)
+        assert result.returncode == (words[1] == "check"), line
+        assert words[1] != "check" or "Training could not learn" in result.stdout
+    assert "3 episodes, 0 failed" in result.stdout and (tmp_path / "runs/sql/rl/checkpoints/step-1").exists()
 
 
 @pytest.mark.parametrize("command", ["rllm-gateway", "rllm-train"])

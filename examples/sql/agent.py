@@ -25,4 +25,4 @@ def answer(task: Task, config: AgentConfig) -> str | None:
 
 
 def score(task: Task, episode: Episode) -> bool:
-    return bool(episode.answer.strip(" .\n") == task.metadata["answer"])
+    return bool(episode.answer.strip(". \n") == task.metadata["answer"])

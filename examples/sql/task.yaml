@@ -11,3 +11,4 @@ sampling:
   val_temperature: 0
 training:
   val_freq: 0
+  lr_schedule: linear

@@ -16,7 +16,8 @@ READ_MLFLOW = """
 import json, mlflow
 client = mlflow.MlflowClient()
 (run,) = client.search_runs([client.get_experiment_by_name("my project").experiment_id])
-history = {name: [[it.step, it.value] for it in client.get_metric_history(run.info.run_id, name)] for name in run.data.metrics}
+history = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
+history = {name: [[it.step, it.value] for it in entries] for name, entries in history.items()}
 print(json.dumps({"history": history, "status": run.info.status, "lr": run.data.params["training.lr"]}))
 """
 READ_WANDB = """

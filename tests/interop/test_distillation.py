@@ -1,0 +1,43 @@
+"""A real vLLM server teaches as the same model does locally, and SmolLM2-360M teaches the 135M."""
+
+import pytest
+from harness import ROOT, SMOLLM2, Run, write_jsonl
+from vllm_process import Vllm
+
+pytestmark = pytest.mark.usefixtures("only_loopback")
+
+
+def prompts(path, topics):
+    forms = ["What is {}?", "Tell me a fact about {}.", "Why does {} matter?", "Describe {} in one sentence."]
+    return write_jsonl(path, [{"question": form.format(topic)} for topic in topics.split() for form in forms])
+
+
+def test_the_divergence_on_held_out_prompts_falls(tmp_path):
+    train = prompts(
+        tmp_path / "train.jsonl", "rain iron sleep music chess salt wind bread money light glass trade tea law art snow"
+    )
+    val = prompts(tmp_path / "val.jsonl", "coffee paper fire gravity rice history")
+    run = Run(tmp_path / "run", model=SMOLLM2, agent="chat", train_dataset=train, val_dataset=val, max_tokens=24)
+    flags = {"batch_size": 32, "group_size": 1, "max_steps": 16, "lr": 5e-4, "lora_rank": 16, "val_freq": 8}
+    settings = ["training.val_before_train=true", "training.lr_schedule=linear", "sampling.val_samples=4"]
+    run.train(*settings, teacher=SMOLLM2.replace("135M", "360M"), timeout=1800, **flags)
+    before, *_, after = run.series("val/teacher_kl")
+    print(f"\nheld out {run.series('val/teacher_kl')}, training {run.series('teacher_kl')}")
+    assert after < 0.9 * before
+
+
+def test_a_vllm_server_scores_as_the_local_teacher_does(tmp_path, tiny_model):
+    flags = {
+        "agent": "chat",
+        "train_dataset": ROOT / "configs/data/addition-train.jsonl",
+        "max_tokens": 8,
+        "max_steps": 2,
+    }
+    flags |= {"model": SMOLLM2, "batch_size": 2, "group_size": 2, "lr": 1e-3, "temperature": 0.7}
+    local = Run(tmp_path / "local", **flags).train(teacher=SMOLLM2)
+    with Vllm(tmp_path / "log", SMOLLM2) as server:
+        served = Run(tmp_path / "served", **flags).train(teacher=server.wait().url)
+        refusal = Run(tmp_path / "other", **flags).attempt(teacher=server.url, model=tiny_model())
+    print(f"\nlocal {local.series('teacher_kl')}, served {served.series('teacher_kl')}")
+    assert served.series("teacher_kl") == pytest.approx(local.series("teacher_kl"), abs=1e-3)
+    assert "another tokenizer" in refusal.stderr
