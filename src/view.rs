@@ -1,17 +1,19 @@
-//! `rllm-train view`: serves a run's folder to the browser.
+//! `rllm-train view`: serves runs' folders to the browser.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use rllm_trainer_core::internal::run_viewer;
+use rllm_gateway::internal::viewer::RunViewer;
+use rllm_trainer_core::internal::runs_to_view;
 
 use crate::terminal::Terminal;
 
 #[derive(Args)]
 pub(crate) struct View {
-    /// The run's folder
-    run: PathBuf,
+    /// A run's folder, or a folder of runs; give several to compare them
+    #[arg(required = true, value_name = "RUN")]
+    runs: Vec<PathBuf>,
     /// The address to listen on; beyond loopback it needs a key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -30,9 +32,17 @@ pub(crate) struct View {
 
 impl View {
     pub async fn run(self, terminal: &Terminal) -> Result<()> {
-        let admin_key = self.admin_key.filter(|key| !key.is_empty());
-        let viewer = run_viewer(&self.run, self.host, self.port, admin_key)?;
-        let ready = |address| terminal.print(&format!("The run is at http://{address}/ui"));
+        let viewer = RunViewer {
+            host: self.host,
+            port: self.port,
+            admin_key: self.admin_key.filter(|key| !key.is_empty()),
+            runs: runs_to_view(&self.runs)?,
+        };
+        let subject = match viewer.runs.len() {
+            1 => "The run is".into(),
+            count => format!("The {count} runs are"),
+        };
+        let ready = |address| terminal.print(&format!("{subject} at http://{address}/ui"));
         viewer.serve(ready).await
     }
 }

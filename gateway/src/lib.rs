@@ -81,7 +81,11 @@ pub mod internal {
 
     /// What a run's viewer is made of.
     pub mod viewer {
-        pub use crate::viewer::standalone::{RunLogs, RunViewer};
-        pub use crate::viewer::{Call, Conversation, Outcome, PAGE, Query};
+        pub use crate::store::CallCounts;
+        pub use crate::viewer::messages::text_of;
+        pub use crate::viewer::rows::{Row, preview};
+        pub use crate::viewer::run::{LogRows, LoggedEpisode, Run, RunLogs};
+        pub use crate::viewer::standalone::RunViewer;
+        pub use crate::viewer::{Call, Conversation};
     }
 }

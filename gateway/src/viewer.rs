@@ -1,6 +1,9 @@
 //! The viewer: a web page whose files are in the binary, and the API that it reads its data from.
 
 mod conversation;
+pub(crate) mod messages;
+pub(crate) mod rows;
+pub(crate) mod run;
 mod sessions;
 pub(crate) mod standalone;
 
@@ -12,9 +15,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub use self::conversation::{Call, Conversation};
+use self::rows::{Mark, Outcome};
+use self::sessions::Sessions;
 use crate::chat::Vocabulary;
 use crate::error::ApiError;
-use crate::store::Reader;
+use crate::store::{Reader, StoreError};
 
 /// The page runs its own scripts and talks to its own server, whatever a model's text may hold.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
@@ -24,35 +29,31 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
 /// The query string of a request to the viewer's API.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Query {
+pub(crate) struct Query {
+    /// The name of one of the server's runs. Without it, the first is read.
+    run: Option<String>,
     /// One of a run's episode logs, such as `step-3`. Without it, the database's sessions are read.
-    pub log: Option<String>,
+    log: Option<String>,
     /// The id of the episode or session to show.
-    pub id: String,
-    /// Limits a list to the rows of this task.
-    pub task: Option<String>,
-    /// Limits a list to the rows whose id or task holds this text.
-    pub search: String,
+    id: String,
+    /// Limits a list or a group to the rows of this task.
+    task: Option<String>,
+    /// Limits a list to the rows that hold this text in their id, their task's id or their task.
+    search: String,
     /// Limits a list to the rows that ended in this way.
-    pub outcome: Option<Outcome>,
-    /// Where the previous page of a list ended.
-    pub from: Option<i64>,
+    outcome: Option<Outcome>,
+    /// Limits a list to the rows that have a call of this kind.
+    mark: Option<Mark>,
+    /// Where the previous page ended. For a run's metrics, it is the first step to return.
+    from: Option<i64>,
 }
 
-/// How an episode or a session ended.
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    /// It was scored as correct.
-    Right,
-    /// It was scored as incorrect.
-    Wrong,
-    /// It has no score.
-    Unscored,
+impl Query {
+    /// Returns `from` for what is counted up from 0.
+    fn offset(&self) -> usize {
+        self.from.unwrap_or(0).max(0) as usize
+    }
 }
-
-/// The number of rows on a page of a list.
-pub const PAGE: usize = 50;
 
 /// Serves one of the page's files. They hold no data, so they need no key.
 pub(crate) fn file(path: &str) -> Option<Response> {
@@ -61,11 +62,18 @@ pub(crate) fn file(path: &str) -> Option<Response> {
         "/ui" => asset("text/html; charset=utf-8", include_str!("../ui/index.html")),
         "/ui/style.css" => asset("text/css", include_str!("../ui/style.css")),
         "/ui/app.js" => script(include_str!("../ui/app.js")),
-        "/ui/page.js" => script(include_str!("../ui/page.js")),
-        "/ui/curves.js" => script(include_str!("../ui/curves.js")),
-        "/ui/lists.js" => script(include_str!("../ui/lists.js")),
+        "/ui/chart.js" => script(include_str!("../ui/chart.js")),
+        "/ui/compare.js" => script(include_str!("../ui/compare.js")),
         "/ui/conversation.js" => script(include_str!("../ui/conversation.js")),
+        "/ui/curves.js" => script(include_str!("../ui/curves.js")),
+        "/ui/episode.js" => script(include_str!("../ui/episode.js")),
+        "/ui/group.js" => script(include_str!("../ui/group.js")),
+        "/ui/lists.js" => script(include_str!("../ui/lists.js")),
+        "/ui/page.js" => script(include_str!("../ui/page.js")),
+        "/ui/server.js" => script(include_str!("../ui/server.js")),
+        "/ui/settings.js" => script(include_str!("../ui/settings.js")),
         "/ui/tokens.js" => script(include_str!("../ui/tokens.js")),
+        "/ui/validations.js" => script(include_str!("../ui/validations.js")),
         _ => return None,
     };
     Some(response)
@@ -87,20 +95,41 @@ fn asset(content_type: &'static str, content: &'static str) -> Response {
 /// Finds the vocabulary of the model with a given name, if it is at hand.
 pub(crate) type Vocabularies = Arc<dyn Fn(&str) -> Option<Arc<Vocabulary>> + Send + Sync>;
 
-/// Answers `/ui/api/{endpoint}` from the database alone.
+/// Answers `/ui/api/{endpoint}` from a gateway's database.
 pub(crate) fn read(
     reader: Reader,
     endpoint: &str,
     query: &Query,
     vocabularies: &Vocabularies,
 ) -> Result<Value, ApiError> {
+    let sessions = Sessions { reader, logs: None };
+    read_sessions(sessions, endpoint, query, vocabularies).map_err(to_api_error)
+}
+
+fn read_sessions(
+    sessions: Sessions,
+    endpoint: &str,
+    query: &Query,
+    vocabularies: &Vocabularies,
+) -> anyhow::Result<Value> {
     match endpoint {
-        "list" => Ok(sessions::list(reader, query)?),
-        "metrics" => Ok(sessions::reward_curve(reader)?),
-        "episode" => session_episode(reader, &query.id, vocabularies),
-        _ => Err(ApiError::not_found(format!(
-            "the viewer has no {endpoint:?}"
-        ))),
+        "list" => sessions.list(query),
+        "group" => sessions.group(query),
+        "metrics" => Ok(sessions::reward_curve(sessions.reader)?),
+        "episode" => Ok(session_episode(sessions.reader, &query.id, vocabularies)?),
+        _ => anyhow::bail!("the viewer has no {endpoint:?}"),
+    }
+}
+
+/// Keeps the status of the gateway's own errors. Any other is reported as something not found.
+fn to_api_error(error: anyhow::Error) -> ApiError {
+    let error = match error.downcast::<ApiError>() {
+        Ok(api_error) => return api_error,
+        Err(other) => other,
+    };
+    match error.downcast::<StoreError>() {
+        Ok(store_error) => store_error.into(),
+        Err(other) => ApiError::not_found(format!("{other:#}")),
     }
 }
 

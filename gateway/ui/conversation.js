@@ -1,117 +1,124 @@
-// An episode's calls as a conversation with its branches, and a group's episodes side by side.
+// An episode's calls as a conversation with its branches.
 
-import { badge, block, element, link, logName, number, read, signed, toneOf } from "./page.js";
-import { tokenRows } from "./tokens.js";
+import { asText, badge, block, element } from "./page.js";
 
-const LARGEST_GROUP = 16;
-
-function asText(content) {
-  if (typeof content === "string") return content;
-  if (!Array.isArray(content)) return JSON.stringify(content ?? "", null, 2).replace(/^""$/, "");
+/** A message's content is text or a list of parts. A part that is no text is shown by its type. */
+function contentText(content) {
+  if (!Array.isArray(content)) return asText(content ?? "");
   return content.map((part) => (typeof part?.text === "string" ? part.text : `[${part?.type}]`)).join("\n");
 }
 
-function message(given, isSampled, ...notes) {
-  const { role, content, reasoning_content, tool_calls } = given ?? {};
-  const calls = Array.isArray(tool_calls) ? tool_calls.map((call) => call?.function ?? {}) : [];
+function toolCall(call) {
+  const { name, arguments: given } = call?.function ?? {};
+  const id = call?.id && element("span", { className: "faint" }, ` ${asText(call.id)}`);
+  return block("tool", element("strong", {}, asText(name ?? "")), " ", asText(given ?? ""), id);
+}
+
+/** Says which call a tool's result answers. */
+function answeredCall({ answered_call, tool_call_id, name }) {
+  const tool = answered_call?.name ?? name;
+  const words = [tool, answered_call?.arguments, tool_call_id].filter(Boolean).map(asText);
+  return words.length > 0 && element("span", { className: "answers" }, `result of ${words.join(" ")}`);
+}
+
+/** `kind` is `sampled` for the model's own reply, and `rewritten` for what an agent made of one. */
+function message(given, kind, notes) {
+  const { role, content, reasoning_content, reasoning, tool_calls } = given ?? {};
+  const thoughts = reasoning_content || reasoning;
   return block(
-    isSampled ? "message sampled" : "message",
-    block("role", asText(role ?? "assistant"), notes),
-    reasoning_content && element("details", {}, element("summary", {}, "Reasoning"), block("text", asText(reasoning_content))),
-    block("text", asText(content)),
-    calls.map((call) => block("tool", element("strong", {}, asText(call.name)), " ", asText(call.arguments))),
+    `message ${kind}`,
+    block("role", asText(role ?? "assistant"), role === "tool" && answeredCall(given), notes),
+    Boolean(thoughts) && element("details", {}, element("summary", {}, "Reasoning"), block("text", contentText(thoughts))),
+    block("text", contentText(content)),
+    Array.isArray(tool_calls) && tool_calls.map(toolCall),
   );
 }
 
-function turn(call) {
+/** A message that the agent sent. One in the model's name need not be what the model said. */
+function sentMessage(given) {
+  return message(given, "", given?.role === "assistant" && badge("sent by the agent"));
+}
+
+function sentMessages(call) {
+  return call.messages.map((given, index) => {
+    if (index > 0 || !call.rewrites_reply) return sentMessage(given);
+    return message(given, "rewritten", badge("the reply above, as the agent rewrote it", "warn"));
+  });
+}
+
+function reply(call) {
   const { branch, error, untrainable } = call.metadata ?? {};
+  const isDelivered = call.status === "complete";
   const notes = [
     call.agent && badge(call.agent),
-    call.tokens && badge(`${call.tokens.prompt} + ${call.tokens.completion} tokens`),
+    isDelivered && call.tokens && badge(`${call.tokens.prompt} + ${call.tokens.completion} tokens`),
     Number.isInteger(call.weight_version) && badge(`weights ${call.weight_version}`),
     call.finish_reason === "length" && badge("cut off", "warn"),
-    call.status !== "complete" && badge(call.status, "bad"),
-    untrainable && badge(untrainable, "warn"),
+    !isDelivered && badge(call.status, "bad"),
+    isDelivered && untrainable && badge(`untrainable: ${untrainable}`, "warn"),
+    branch && badge("branched", "warn"),
   ];
   return [
     branch && block("notice", `The token prefix broke at message ${branch.message}: ${branch.reason}`),
-    call.messages.map((it) => message(it, false)),
-    message(error ? { content: error.message } : call.reply, true, notes),
+    // A stream can fail after part of its reply.
+    (!error || call.reply?.content) && message(call.reply, isDelivered ? "sampled" : "sampled failed", notes),
+    error && message({ role: "error", content: error.message }, "failed", call.reply?.content ? [] : notes),
   ];
 }
 
-/** The calls that follow `parent`. Where there are several, each starts a branch. */
-function thread(calls, parent = null) {
-  const following = (index) => [...calls.keys()].filter((it) => calls[it].parent === index);
-  const shown = [];
-  let next = following(parent);
-  for (; next.length === 1; next = following(next[0])) shown.push(turn(calls[next[0]]));
-  const branch = (index, at) => {
-    const title = `${parent === null && !shown.length ? "Conversation" : "Branch"} ${at + 1} of ${next.length}`;
-    return block("branch", block("role", title), turn(calls[index]), thread(calls, index));
+const haveSameMessages = (first, second) => JSON.stringify(first.messages) === JSON.stringify(second.messages);
+
+/**
+ * Maps each call's index, and null for the start, to the turns that follow it. A turn is a list of
+ * calls' indexes: the attempts that failed, and then the one that repeated them.
+ */
+function turnsAfter(calls) {
+  const turns = new Map();
+  for (const [index, call] of calls.entries()) {
+    if (!turns.has(call.parent)) turns.set(call.parent, []);
+    const siblings = turns.get(call.parent);
+    const previous = calls[siblings.at(-1)?.at(-1)];
+    if (previous && previous.status !== "complete" && haveSameMessages(previous, call)) {
+      siblings.at(-1).push(index);
+    } else {
+      siblings.push([index]);
+    }
+  }
+  return turns;
+}
+
+/** With `isOpeningShown`, the first call's messages stand elsewhere on the page. */
+export function thread(calls, isOpeningShown = false) {
+  const turns = turnsAfter(calls);
+  const showTurn = (turn) => [
+    !(isOpeningShown && turn[0] === 0) && sentMessages(calls[turn[0]]),
+    turn.map((index) => reply(calls[index])),
+  ];
+  // Where several turns follow one call, each starts a branch.
+  const showAfter = (parent) => {
+    const shown = [];
+    let next = turns.get(parent) ?? [];
+    while (next.length === 1) {
+      shown.push(showTurn(next[0]));
+      next = turns.get(next[0].at(-1)) ?? [];
+    }
+    const kind = parent === null && !shown.length ? "Conversation" : "Branch";
+    for (const [index, turn] of next.entries()) {
+      const title = block("role", `${kind} ${index + 1} of ${next.length}`);
+      shown.push(block("branch", title, showTurn(turn), showAfter(turn.at(-1))));
+    }
+    return shown;
   };
-  return [shown, next.map(branch)];
+  return block("thread", showAfter(null));
 }
 
-function scores(episode) {
-  const trajectories = episode.trajectories ?? [];
-  const named = (it) => (trajectories.length > 1 ? `${it.name}: reward ${number(it.reward)}, ` : "");
-  return [
-    badge(episode.reward === null ? "not scored" : `reward ${number(episode.reward)}`, episode.is_correct ? "good" : ""),
-    trajectories.filter((it) => it.advantage !== null).map((it) => badge(`${named(it)}advantage ${signed(it.advantage)}`, toneOf(it.advantage))),
-    Object.entries(episode.metrics ?? episode.signals ?? {}).map(([name, value]) => badge(`${name} ${number(value)}`)),
-  ];
-}
-
-export async function episodePage({ log, id, view }) {
-  const episode = await read("episode", { log, id });
-  const { calls, is_cut } = episode.conversation;
-  const tab = (name, text) => Object.assign(link("episode", { log, id, view: name }, text), { className: name === view ? "current" : "" });
-  const task = episode.task.id;
-  return [
-    element("h1", {}, `${log ? "Episode" : "Session"} ${id}`),
-    block(
-      "facts",
-      log && link("list", { log }, logName(log)),
-      task && link("group", { log, task }, `Group of task ${task}`),
-      scores(episode),
-      episode.termination_reason && badge(episode.termination_reason.replaceAll("_", " ")),
-    ),
-    episode.metadata?.error && block("notice", asText(episode.metadata.error)),
-    is_cut && block("notice", "This session is too long to be shown whole."),
-    block("tabs", tab(undefined, "Conversation"), tab("tokens", "Tokens")),
-    !calls.length ? element("p", {}, "It has no model calls.") : view === "tokens" ? tokenRows(episode) : block("thread", thread(calls)),
-  ];
-}
-
-/** All but the last message are folded, so that the rollouts stay in sight. */
-function opening(messages) {
-  const shown = messages.map((it) => message(it, false));
-  const earlier = shown.length > 2 ? shown.splice(0, shown.length - 1) : [];
-  const summary = element("summary", {}, `${earlier.length} earlier messages`);
-  return block("thread", earlier.length > 0 && element("details", {}, summary, earlier), shown);
-}
-
-export async function groupPage({ log, task }) {
-  const { rows } = await read("list", { log, task });
-  const episodes = await Promise.all(rows.slice(0, LARGEST_GROUP).map(({ id }) => read("episode", { log, id })));
-  episodes.sort((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
-  const rewards = episodes.map((it) => it.reward).filter((it) => it !== null);
-  const mean = rewards.reduce((sum, it) => sum + it, 0) / rewards.length;
-  // The opening that all share is shown once.
-  const openings = episodes.map((it) => it.conversation.calls[0]).filter(Boolean);
-  const isShared = openings.every((it) => JSON.stringify(it.messages) === JSON.stringify(openings[0].messages));
-  const shared = isShared && openings.length ? openings.map((it) => it.messages.splice(0))[0] : [];
-  const column = (episode) => {
-    const aboveMean = !log && episode.reward !== null && badge(`${signed(episode.reward - mean)} from the mean`, toneOf(episode.reward - mean));
-    const open = link("episode", { log, id: episode.id }, "Open");
-    return block("card", block("facts", scores(episode), aboveMean, open), thread(episode.conversation.calls));
-  };
-  return [
-    element("h1", {}, `Task ${task}`),
-    block("facts", log && link("list", { log }, logName(log)), badge(`${episodes.length} rollouts`), rewards.length > 0 && badge(`mean reward ${number(mean)}`)),
-    rows.length > LARGEST_GROUP && block("notice", `Only ${LARGEST_GROUP} of its rollouts are shown.`),
-    opening(shared),
-    block("group", episodes.map(column)),
-  ];
+/** The messages that all of these episodes start with, or null if they differ. */
+export function sharedOpening(episodes) {
+  const firstCalls = episodes.map((episode) => episode.conversation.calls[0]).filter(Boolean);
+  if (!firstCalls.length || !firstCalls.every((call) => haveSameMessages(call, firstCalls[0]))) return null;
+  const shown = firstCalls[0].messages.map(sentMessage);
+  if (shown.length <= 2) return block("thread", shown);
+  // All but the last message are folded, so that the rollouts stay in sight.
+  const summary = element("summary", {}, `${shown.length - 1} earlier messages`);
+  return block("thread", element("details", {}, summary, shown.slice(0, -1)), shown.at(-1));
 }

@@ -1,51 +1,83 @@
 // A page of a log's episodes, or of the database's sessions.
 
-import { address, badge, block, element, link, logName, number, read, signed, toneOf } from "./page.js";
+import { badge, block, choice, counted, element, go, link, logName, number, pageLinks, signed, table, toneOf } from "./page.js";
+import { read } from "./server.js";
 
 const OUTCOMES = { "": "Any outcome", right: "Right", wrong: "Wrong", unscored: "Not scored" };
+const MARKS = {
+  "": "Any calls",
+  failed: "With a failed call",
+  untrainable: "With an untrainable call",
+  branched: "With a branched call",
+};
 
-function filters(query, logs, hasRewards) {
-  const go = (change) => (location.hash = address("list", { ...query, from: null, ...change }));
-  const choice = (name, label, options) =>
-    element(
-      "select",
-      { ariaLabel: label, onchange: (event) => go({ [name]: event.target.value }) },
-      options.map(([value, text]) => element("option", { value, selected: value === (query[name] ?? "") }, text)),
-    );
-  const onchange = (event) => go({ search: event.target.value });
+function filters(query, run) {
+  const change = (name, value) => go("list", { ...query, from: null, [name]: value });
+  const filter = (name, label, options) => choice(label, options, query[name] ?? "", (value) => change(name, value));
+  // Only a run knows of its agents' and evaluators' errors.
+  const outcomes = run ? { ...OUTCOMES, error: "Ended in an error" } : OUTCOMES;
+  const search = element("input", {
+    type: "search",
+    placeholder: "Find a task's text or an id",
+    ariaLabel: "Search",
+    value: query.search ?? "",
+    onchange: (event) => change("search", event.target.value),
+  });
   return block(
     "filters",
-    query.log && choice("log", "Log", logs.map((log) => [log, logName(log)])),
-    hasRewards && choice("outcome", "Outcome", Object.entries(OUTCOMES)),
-    element("input", { type: "search", placeholder: "Find an id or a task", value: query.search ?? "", onchange }),
+    query.log && filter("log", "Log", new Map(run.logs.map((log) => [log, logName(log)]))),
+    filter("outcome", "Outcome", Object.entries(outcomes)),
+    filter("mark", "Calls", Object.entries(MARKS)),
+    search,
   );
 }
 
+const isSkipped = (row) => Boolean(row.log?.startsWith("skipped"));
+
+/** An id is never cut, since many differ only at their ends. */
+const idCell = (row) => block("id", isSkipped(row) ? row.id : link("episode", { log: row.log, id: row.id }, row.id));
+
+function taskCell(row) {
+  const id = isSkipped(row) || !row.task_id ? row.task_id : link("group", { log: row.log, task: row.task_id }, row.task_id);
+  return [block("task-id", id), element("div", { className: "preview faint", title: row.task }, row.task)];
+}
+
+function callsCell({ calls }) {
+  return block(
+    "marks",
+    String(calls.total),
+    calls.failed > 0 && badge(`${calls.failed} failed`, "bad"),
+    calls.untrainable > 0 && badge(`${calls.untrainable} untrainable`, "warn"),
+    calls.branched > 0 && badge(`${calls.branched} branched`, "warn"),
+  );
+}
+
+const rewardCell = (row) => (row.reward === null ? "–" : badge(number(row.reward), row.is_correct ? "good" : ""));
+const advantageCell = (row) => block("marks", row.advantages.map((it) => badge(signed(it), toneOf(it))));
+const answerCell = (row) => block(row.note ? "preview error" : "preview", row.note ?? row.answer);
+const startCell = (row) => new Date(1000 * row.time).toLocaleString();
+const logCell = (row) => (row.log ? link("list", { log: row.log }, logName(row.log)) : "–");
+
+/** Maps each column's head to the function that makes its cells. */
+function columnsOf(log, run) {
+  if (log?.startsWith("skipped")) return { Session: idCell, Task: taskCell, Reason: answerCell };
+  if (log) {
+    return { Episode: idCell, Task: taskCell, Reward: rewardCell, Advantage: advantageCell, Calls: callsCell, Answer: answerCell };
+  }
+  const when = run ? { "Logged in": logCell } : { Started: startCell };
+  return { Session: idCell, Task: taskCell, Reward: rewardCell, ...when, Calls: callsCell, "Last reply": answerCell };
+}
+
 export async function listPage(query, { run }) {
-  const { log } = query;
-  const { rows, next } = await read("list", query);
-  const isSkipped = log?.startsWith("skipped");
-  // A run keeps rewards with its episodes, and none with its sessions.
-  const hasRewards = Boolean(log) || !run;
-  const columns = {
-    [log ? "Episode" : "Session"]: (row) => (isSkipped ? row.id : link("episode", { log, id: row.id }, row.id)),
-    Task: (row) => (isSkipped || !row.task_id ? row.task_id : link("group", { log, task: row.task_id }, row.task_id)),
-    ...(hasRewards && { Reward: (row) => (row.reward === null ? "–" : badge(number(row.reward), row.is_correct ? "good" : "")) }),
-    ...(log
-      ? { Advantage: (row) => row.advantages.map((it) => badge(signed(it), toneOf(it))) }
-      : { Started: (row) => new Date(1000 * row.time).toLocaleString() }),
-    Calls: (row) => String(row.calls),
-    [log ? "Answer" : "Last reply"]: (row) => (row.note ? element("span", { className: "error" }, row.note) : row.answer),
-  };
-  const line = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  const body = rows.map((row) => line("td", Object.values(columns).map((cell) => cell(row))));
+  const { rows, next, is_unfinished, damaged_lines } = await read("list", query);
+  const columns = columnsOf(query.log, run);
+  const cells = rows.map((row) => Object.values(columns).map((cell) => cell(row)));
   return [
-    filters(query, run?.logs, hasRewards),
-    rows.length ? block("card table", element("table", {}, line("th", Object.keys(columns)), body)) : element("p", {}, "There are none."),
-    block(
-      "pages",
-      query.from && link("list", { ...query, from: null }, "First page"),
-      next !== null && link("list", { ...query, from: next }, "Next page"),
-    ),
+    filters(query, run),
+    damaged_lines > 0 && block("notice", `${counted(damaged_lines, "line")} of this log cannot be read.`),
+    rows.length > 0 && block("list", table(Object.keys(columns), cells)),
+    rows.length === 0 && !is_unfinished && element("p", {}, "There are none."),
+    is_unfinished && block("notice", "Older sessions have not been searched yet. The next page goes on with them."),
+    pageLinks("list", query, next),
   ];
 }

@@ -53,7 +53,7 @@ pub mod internal {
     pub use crate::episode::REFERENCE_FIELDS;
     pub use crate::flow::{AgentForm, room};
     pub use crate::prompts::Prompts;
-    pub use crate::run_folder::{Checksums, Purpose, run_viewer, settings_of_run};
+    pub use crate::run_folder::{Checksums, Purpose, runs_to_view, settings_of_run};
     pub use crate::sandboxes::harbor_task;
     pub use crate::saved_model::{RemoteCheckpoint, Resolved};
 }

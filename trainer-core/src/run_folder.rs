@@ -19,7 +19,7 @@ pub(crate) use self::checkpoints::{check_weights, checkpoints_of, last_checkpoin
 pub use self::checksums::{Checksums, Purpose};
 pub(crate) use self::logs::append;
 pub(crate) use self::start::KeptFile;
-pub use self::view::run_viewer;
+pub use self::view::runs_to_view;
 use crate::config::{ModelConfig, TrainConfig};
 
 pub(crate) const FORMAT_VERSION: u32 = 1;

@@ -72,7 +72,7 @@ fn id_as_text(id: &Value) -> Option<String> {
 /// Returns an episode's `task`, from the `task_id` and `task` that its session ended with.
 ///
 /// `given` may be a dataset's row, a whole task, or only an instruction.
-pub(super) fn describe(task_id: &Value, given: &Value) -> Value {
+pub(crate) fn describe(task_id: &Value, given: &Value) -> Value {
     let stated_id = match task_id {
         Value::Null => None,
         Value::String(text) => Some(text.clone()),

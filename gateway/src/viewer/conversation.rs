@@ -3,9 +3,9 @@
 //! Each call repeats its history, which is shown only once.
 
 use serde_json::{Map, Value, json};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Vocabularies;
+use super::messages::{hash_of, prefix_hashes, reasoning_of, with_answered_calls};
 use crate::episode::rows::{MergedRow, merge_call};
 use crate::store::{Reader, Result, TraceFilter};
 use crate::trace::Trace;
@@ -60,6 +60,16 @@ struct EarlierCall {
     message_count: usize,
     /// The hash of all the messages that it sent.
     hash: u64,
+    reply_hash: u64,
+    is_delivered: bool,
+}
+
+/// The earlier call that a call follows.
+#[derive(Clone, Copy)]
+struct Parent {
+    index: usize,
+    /// Whether the agent sent something else in place of that call's reply.
+    is_rewritten: bool,
 }
 
 /// A session's calls, which are added in the order in which they were made.
@@ -110,13 +120,13 @@ impl Conversation {
             return;
         }
         let hashes = prefix_hashes(&call.messages);
-        let metadata = call.shown.get("metadata").unwrap_or(&Value::Null);
-        let parent = self.find_parent(&call.messages, &hashes, metadata["continues"].as_str());
+        let shown = |field: &str| call.shown.get(field).unwrap_or(&Value::Null);
+        let continues = shown("metadata")["continues"].as_str();
+        let parent = self.find_parent(&call.messages, &hashes, continues);
         let already_shown = match parent {
             None => 0,
-            // The agent changed the parent's reply, so the agent's version is shown too.
-            Some(parent) if !metadata["branch"].is_null() => self.earlier[parent].message_count,
-            Some(parent) => self.earlier[parent].message_count + 1,
+            Some(parent) if parent.is_rewritten => self.earlier[parent.index].message_count,
+            Some(parent) => self.earlier[parent.index].message_count + 1,
         };
 
         self.add_tokens(&call);
@@ -125,35 +135,63 @@ impl Conversation {
             model: call.model,
             message_count: call.messages.len(),
             hash: hashes[call.messages.len()],
+            reply_hash: hash_of(shown("reply"), 0),
+            is_delivered: shown("status") == "complete",
         });
-        let new_messages = Value::from(call.messages.split_off(already_shown));
+        let new_messages = Value::from(with_answered_calls(&call.messages, already_shown));
         self.text_bytes += new_messages.to_string().len();
+        let parent_index = parent.map(|parent| parent.index);
+        let rewrites_reply = parent.is_some_and(|parent| parent.is_rewritten);
         call.shown.insert("id".into(), call.id.into());
-        call.shown.insert("parent".into(), parent.into());
+        call.shown.insert("parent".into(), parent_index.into());
+        call.shown
+            .insert("rewrites_reply".into(), rewrites_reply.into());
         call.shown.insert("messages".into(), new_messages);
         self.calls.push(call.shown.into());
     }
 
     /// Finds the longest earlier call whose messages, followed by a reply, start `messages`.
-    /// Among equals, the call with the id `continues` wins.
+    /// Among equals, the call with the id `continues` wins, and then one that gave that reply.
     fn find_parent(
         &self,
         messages: &[Value],
         hashes: &[u64],
         continues: Option<&str>,
-    ) -> Option<usize> {
-        let is_continued = |call: &EarlierCall| {
+    ) -> Option<Parent> {
+        let is_followed = |call: &EarlierCall| {
             let next = messages.get(call.message_count);
-            next.is_some_and(|next| next["role"] == "assistant")
+            call.is_delivered
+                && next.is_some_and(|next| next["role"] == "assistant")
                 && hashes[call.message_count] == call.hash
         };
-        let (index, _) = self
-            .earlier
-            .iter()
-            .enumerate()
-            .filter(|(_, call)| is_continued(call))
-            .max_by_key(|(_, call)| (call.message_count, Some(call.id.as_str()) == continues))?;
-        Some(index)
+        let followed = self.earlier.iter().filter(|call| is_followed(call));
+        let message_count = followed.map(|call| call.message_count).max()?;
+        let sent_reply = &messages[message_count];
+        let sent_hash = hash_of(sent_reply, 0);
+        let sent_reasoning = reasoning_of(sent_reply);
+
+        let mut best: Option<Parent> = None;
+        for (index, call) in self.earlier.iter().enumerate() {
+            if call.message_count != message_count || !is_followed(call) {
+                continue;
+            }
+            // The model was given that call's own tokens, whatever the agent made of them.
+            let is_continued = Some(call.id.as_str()) == continues;
+            // Most agents drop the reasoning, which is no rewriting.
+            let keeps_reasoning = sent_reasoning.is_empty()
+                || sent_reasoning == reasoning_of(&self.calls[index]["reply"]);
+            let is_same = is_continued || (call.reply_hash == sent_hash && keeps_reasoning);
+            if is_same || best.is_none_or(|best| best.is_rewritten) {
+                best = Some(Parent {
+                    index,
+                    is_rewritten: !is_same,
+                });
+            }
+            if is_continued {
+                break;
+            }
+        }
+        best
     }
 
     fn add_tokens(&mut self, call: &Call) {
@@ -183,16 +221,4 @@ impl Conversation {
         }
         json!({"calls": self.calls, "rows": rows, "is_cut": self.is_cut})
     }
-}
-
-/// Returns the hash of the first `n` messages, for each `n` from 0 to all of them.
-fn prefix_hashes(messages: &[Value]) -> Vec<u64> {
-    let mut hash = 0;
-    let mut hashes = vec![hash];
-    for message in messages {
-        let words = format!("{}{}", message["role"], message["content"]);
-        hash = xxh3_64_with_seed(words.as_bytes(), hash);
-        hashes.push(hash);
-    }
-    hashes
 }

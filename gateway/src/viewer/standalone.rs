@@ -1,40 +1,25 @@
-//! Serves the viewer on a run's folder, which it only reads.
+//! Serves the viewer on runs' folders, which it only reads.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use axum::response::{IntoResponse, Redirect, Response};
 use http::request::Parts;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::net::TcpListener;
 
-use super::{Conversation, Query, Vocabularies};
+use super::run::Run;
+use super::{Query, Vocabularies, to_api_error};
 use crate::access::Access;
 use crate::chat::Vocabulary;
 use crate::error::ApiError;
-use crate::store;
 use rllm_common::drained::drain_when_dropped;
 use rllm_common::hub::ModelFiles;
 use rllm_common::net;
 
-/// What a run's folder holds beside its traces.
-pub trait RunLogs: Send + Sync + 'static {
-    /// Returns the run's name and the names of its episode logs.
-    fn overview(&self) -> Result<Value>;
-
-    /// Returns the run's metrics, as one object for each training step.
-    fn metrics(&self) -> Result<Value>;
-
-    /// Returns a page of the episodes in `log`.
-    fn list(&self, log: &str, query: &Query) -> Result<Value>;
-
-    /// Returns an episode, and as much of its calls as the log has.
-    fn episode(&self, log: &str, id: &str) -> Result<(Value, Conversation)>;
-}
-
-/// A server that shows one run.
+/// A server that shows runs.
 pub struct RunViewer {
     /// The host to listen on.
     pub host: String,
@@ -42,18 +27,15 @@ pub struct RunViewer {
     pub port: u16,
     /// The key that readers must send. It is required unless the host is a loopback address.
     pub admin_key: Option<String>,
-    /// The run's model. If its tokenizer is on this machine, tokens are shown as text.
-    pub model: String,
-    /// The path of the run's trace database, which need not exist.
-    pub database: PathBuf,
-    /// The run's metrics and episode logs.
-    pub logs: Box<dyn RunLogs>,
+    /// The runs to show.
+    pub runs: Vec<Run>,
 }
 
 struct State {
-    run: RunViewer,
+    runs: Vec<Run>,
     access: Access,
-    vocabularies: Vocabularies,
+    /// The vocabulary of each run's model, if it is on this machine.
+    vocabularies: HashMap<String, Option<Arc<Vocabulary>>>,
 }
 
 impl RunViewer {
@@ -61,18 +43,24 @@ impl RunViewer {
     pub async fn serve(self, ready: impl FnOnce(SocketAddr)) -> Result<()> {
         let listener = self.listen().await?;
 
-        let vocabulary = local_vocabulary(&self.model).await.map(Arc::new);
-        if vocabulary.is_none() {
-            tracing::warn!(
-                "the tokenizer of `{}` is not on this machine, so tokens are shown as ids",
-                self.model
-            );
+        let mut vocabularies = HashMap::new();
+        for Run { model, .. } in &self.runs {
+            if vocabularies.contains_key(model) {
+                continue;
+            }
+            let vocabulary = local_vocabulary(model).await.map(Arc::new);
+            if vocabulary.is_none() {
+                tracing::warn!(
+                    "the tokenizer of `{model}` is not on this machine, so tokens are shown as ids"
+                );
+            }
+            vocabularies.insert(model.clone(), vocabulary);
         }
 
         let state = Arc::new(State {
             access: Access::for_admin(self.admin_key.as_deref()),
-            vocabularies: Arc::new(move |_model| vocabulary.clone()),
-            run: self,
+            vocabularies,
+            runs: self.runs,
         });
         let router = axum::Router::new()
             .fallback(move |head| answer(Arc::clone(&state), head))
@@ -124,40 +112,21 @@ async fn answer(state: Arc<State>, head: Parts) -> Result<Response, ApiError> {
     Ok(axum::Json(body).into_response())
 }
 
-/// Keeps the status of an [`ApiError`]. Any other failure is reported as something not found.
-fn to_api_error(error: anyhow::Error) -> ApiError {
-    match error.downcast() {
-        Ok(api_error) => api_error,
-        Err(other) => ApiError::not_found(format!("{other:#}")),
-    }
-}
-
 impl State {
-    /// Answers `/ui/api/{endpoint}`.
+    /// Answers `/ui/api/{endpoint}` for the run that the query names.
     fn read(&self, endpoint: &str, query: &Query) -> Result<Value> {
-        let RunViewer { logs, database, .. } = &self.run;
-        match (endpoint, &query.log) {
-            ("overview", _) => {
-                Ok(json!({"run": logs.overview()?, "has_sessions": database.exists()}))
-            }
-            ("metrics", _) => logs.metrics(),
-            ("list", Some(log)) => logs.list(log, query),
-            ("episode", Some(log)) => self.logged_episode(log, &query.id),
-            _ => store::inspect(database, |reader| {
-                Ok(super::read(reader, endpoint, query, &self.vocabularies)?)
-            }),
-        }
-    }
+        let run = match &query.run {
+            Some(name) => self.runs.iter().find(|run| run.name == *name),
+            None => self.runs.first(),
+        };
+        let run = run.context("this server does not show that run")?;
+        let vocabulary = self.vocabularies.get(&run.model).cloned().flatten();
+        let vocabularies: Vocabularies = Arc::new(move |_model| vocabulary.clone());
 
-    /// Describes an episode of a log. Its conversation comes from the database, if there is one.
-    fn logged_episode(&self, log: &str, id: &str) -> Result<Value> {
-        let RunViewer { logs, database, .. } = &self.run;
-        let (mut episode, mut conversation) = logs.episode(log, id)?;
-        if database.exists() {
-            conversation =
-                store::inspect(database, |reader| Ok(Conversation::of_session(reader, id)?))?;
+        let mut answer = run.read(endpoint, query, &vocabularies)?;
+        if endpoint == "overview" {
+            answer["runs"] = self.runs.iter().map(|run| run.name.as_str()).collect();
         }
-        episode["conversation"] = conversation.describe(&self.vocabularies);
-        Ok(episode)
+        Ok(answer)
     }
 }
