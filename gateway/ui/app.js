@@ -33,6 +33,8 @@ let awaitsServer = false;
 let shownNavigation = null;
 /** The id of the history entry whose page is shown. */
 let shownEntry = null;
+/** The id of the episode that is shown, if one is. */
+let shownEpisode;
 /** How far the page of each history entry was scrolled when it was left. */
 const scrollPositions = new Map();
 
@@ -113,8 +115,12 @@ async function show() {
   awaitsServer = failure instanceof ServerGone;
   serverNotice.hidden = !awaitsServer;
   main.replaceChildren(element("div", {}, content));
+  // Another tab of the same episode opens where the reader is.
+  const { id } = currentPlace().query;
+  const start = id && id === shownEpisode ? scrollPositions.get(shownEntry) : 0;
+  shownEpisode = id;
   shownEntry = currentEntry();
-  scrollTo(0, scrollPositions.get(shownEntry) ?? 0);
+  scrollTo(0, scrollPositions.get(shownEntry) ?? start);
 }
 
 async function watchServer() {

@@ -51,9 +51,9 @@ export async function comparePage(query, { runs }) {
     charts.replaceChildren(...(made.length ? made : ["No step has ended yet."]));
   };
   draw();
-  follow(allMetrics, charts, draw);
 
   const chooser = metricChooser(allMetrics, query.metric, (metric) => go("compare", { ...query, metric }));
   const settings = chosen.length > 1 && [element("h2", {}, "Settings that differ"), await differingSettings(chosen, labels)];
+  follow(allMetrics, charts, draw);
   return [checkboxes, block("filters", chooser), charts, settings];
 }

@@ -9,6 +9,12 @@ const CHARTS = [
   { title: "Reward", log: "step", lines: { "reward/mean": "reward", accuracy: "accuracy" } },
   { title: "Validation", log: "val-step", lines: { "val/reward_mean": "reward", "val/accuracy": "accuracy" } },
   { title: "Loss", log: "step", lines: { loss: "training", "val/loss": "validation" } },
+  {
+    title: "KL divergence",
+    log: "step",
+    lines: { kl: "base model", teacher_kl: "teacher", "val/teacher_kl": "teacher, in validation" },
+  },
+  { title: "Entropy", log: "step", lines: { entropy: "mean" } },
   { title: "Gradient norm", log: "step", lines: { grad_norm: "norm" } },
   { title: "Reply length, in tokens", log: "step", lines: { "response_length/mean": "mean" } },
   {

@@ -51,24 +51,21 @@ function trajectoriesOf(episode) {
   return Object.entries(episode.rewards ?? {}).map(([name, reward]) => ({ name, reward }));
 }
 
-function rewardBadge({ reward, is_correct }) {
-  return badge(reward === null ? "not scored" : `reward ${number(reward)}`, is_correct ? "good" : "");
+function scores({ reward, is_correct, metrics, signals }) {
+  return [
+    badge(reward === null ? "not scored" : `reward ${number(reward)}`, is_correct ? "good" : ""),
+    Object.entries(metrics ?? signals ?? {}).map(([name, value]) => badge(`${name} ${number(value)}`)),
+  ];
 }
 
-function scores(episode) {
+function trajectoryBadges(episode) {
   const trajectories = trajectoriesOf(episode);
-  const trajectoryBadge = ({ name, reward, advantage }) => {
+  return trajectories.map(({ name, reward, advantage }) => {
     const figures = [];
     if (trajectories.length > 1 || reward !== episode.reward) figures.push(`${name}: reward ${number(reward)}`);
     if (isGiven(advantage)) figures.push(`advantage ${signed(advantage)}`);
     return figures.length > 0 && badge(figures.join(", "), toneOf(advantage ?? 0));
-  };
-  const signals = Object.entries(episode.metrics ?? episode.signals ?? {});
-  return [
-    rewardBadge(episode),
-    trajectories.map(trajectoryBadge),
-    signals.map(([name, value]) => badge(`${name} ${number(value)}`)),
-  ];
+  });
 }
 
 function notices({ metadata, conversation }) {
@@ -82,7 +79,7 @@ function notices({ metadata, conversation }) {
 export function episodeCard(episode, isOpeningShown, ...notes) {
   const open = link("episode", { log: episode.log, id: episode.id }, "Open");
   return [
-    block("facts", scores(episode), notes, open),
+    block("facts", scores(episode), trajectoryBadges(episode), notes, open),
     notices(episode),
     element("dl", {}, verdicts(episode)),
     thread(episode.conversation.calls, isOpeningShown),
@@ -119,7 +116,9 @@ function trajectoryTable(episode) {
     block("text", asText(output ?? "")),
   ];
   const rows = trajectoriesOf(episode).map(cells);
-  return rows.length > 0 && block("trajectories", table(["Trajectory", "Reward", "Advantage", "Calls", "Output"], rows));
+  const hasOutputs = trajectoriesOf(episode).some(({ output }) => isFilled(output));
+  const heads = ["Trajectory", "Reward", "Advantage", "Calls", hasOutputs ? "Output" : ""];
+  return rows.length > 0 && block("trajectories", table(heads, rows));
 }
 
 /** Leads to the same task in each validation, from one of them. */

@@ -9,7 +9,7 @@ const UNLIKELY = -8;
 /** The class of each kind of underlined token, with its text in the legend. */
 const LEGEND = {
   trained: "trained",
-  penalized: "trained only by the KL penalty",
+  penalized: "trained only by a KL penalty",
   trainable: "can be trained on",
 };
 
@@ -61,8 +61,10 @@ export async function tokenRows(episode, run) {
   if (!rows.length) return element("p", {}, "Its calls were recorded without token ids.");
   let creditOf = creditInGateway;
   if (run) {
-    const { algorithm } = await read("settings");
-    creditOf = creditInRun(episode, algorithm?.kl_beta > 0);
+    const { algorithm, teacher } = await read("settings");
+    // A penalty to the base model or to a teacher gives a gradient to a token with no advantage.
+    const hasPenalty = algorithm?.kl_beta > 0 || Boolean(teacher?.model && teacher.coef);
+    creditOf = creditInRun(episode, hasPenalty);
   }
 
   const cards = rows.map((it, index) => {

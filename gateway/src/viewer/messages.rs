@@ -25,15 +25,22 @@ pub(super) fn reasoning_of(message: &Value) -> &str {
     reasoning.unwrap_or_default().trim()
 }
 
-fn tool_calls(message: &Value) -> &[Value] {
-    message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
+/// Returns the items of a JSON array. Anything else has none.
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// Hashes what a message says. It stays the same if a client only reshapes the content, writes the
 /// arguments of a tool call anew, or drops the reasoning.
 pub(super) fn hash_of(message: &Value, seed: u64) -> u64 {
     let mut said = text_of(&message["content"]).trim().to_owned();
-    for call in tool_calls(message) {
+    for part in items(&message["content"]) {
+        // An image is part of what was said, though it has no text.
+        if part.get("text").is_none() {
+            said.push_str(&part.to_string());
+        }
+    }
+    for call in items(&message["tool_calls"]) {
         let function = &call["function"];
         let given = &function["arguments"];
         let parsed = given.as_str().map(serde_json::from_str::<Value>);
@@ -63,7 +70,7 @@ pub(super) fn with_answered_calls(messages: &[Value], start: usize) -> Vec<Value
     let mut functions = HashMap::new();
     let mut shown = Vec::new();
     for (index, message) in messages.iter().enumerate() {
-        for call in tool_calls(message) {
+        for call in items(&message["tool_calls"]) {
             if let Some(id) = call["id"].as_str() {
                 functions.insert(id, &call["function"]);
             }

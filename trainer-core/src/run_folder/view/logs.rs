@@ -52,27 +52,24 @@ impl Logs {
     }
 
     /// Names the logs that may hold the episode of a session with this metadata, likeliest first.
-    fn logs_of_session(&self, metadata: &Map<String, Value>) -> Result<Vec<String>> {
+    fn logs_of_session(&self, metadata: &Map<String, Value>) -> Vec<String> {
         let Some(step) = metadata.get("step").and_then(Value::as_u64) else {
-            // The run did not start this session, so any step may have trained on it.
-            let mut names = self.names()?;
-            names.retain(|name| name.starts_with("step-"));
-            return Ok(names);
+            return Vec::new();
         };
         if metadata.get("is_validation") == Some(&Value::Bool(true)) {
             let validation = format!("val-step-{step}");
             // `eval` logs its episodes as step 0.
-            return Ok(vec![validation, "step-0".into()]);
+            return vec![validation, "step-0".into()];
         }
         let mut names = Vec::new();
         for later in step..=step.saturating_add(self.longest_wait) {
             let name = format!("step-{later}");
-            if later > step && !self.path_of(&name).exists() {
+            if !self.path_of(&name).exists() {
                 break;
             }
             names.push(name);
         }
-        Ok(names)
+        names
     }
 }
 
@@ -119,7 +116,7 @@ impl RunLogs for Logs {
     }
 
     fn row_of_session(&self, id: &str, metadata: &Map<String, Value>) -> Result<Option<Row>> {
-        for log in self.logs_of_session(metadata)? {
+        for log in self.logs_of_session(metadata) {
             let path = self.path_of(&log);
             if path.exists()
                 && let Some(row) = Index::of(&path, &log)?.row(id)
