@@ -1,8 +1,9 @@
 // A page of a log's episodes, or of the database's sessions.
 
-import { badge, block, choice, counted, element, go, link, logName, number, pageLinks, signed, table, toneOf } from "./page.js";
+import { badge, block, choice, counted, element, go, hint, link, logName, number, pageLinks, signed, table, toneOf } from "./page.js";
 import { read } from "./server.js";
 
+const PAGE_ROWS = 50;
 const OUTCOMES = { "": "Any outcome", right: "Right", wrong: "Wrong", unscored: "Not scored" };
 const MARKS = {
   "": "Any calls",
@@ -52,9 +53,13 @@ function callsCell({ calls }) {
   );
 }
 
+function answerCell({ note, answer }) {
+  const text = note ?? answer ?? "";
+  return element("div", { className: note ? "preview error" : "preview", title: text }, text);
+}
+
 const rewardCell = (row) => (row.reward === null ? "–" : badge(number(row.reward), row.is_correct ? "good" : ""));
 const advantageCell = (row) => block("marks", row.advantages.map((it) => badge(signed(it), toneOf(it))));
-const answerCell = (row) => block(row.note ? "preview error" : "preview", row.note ?? row.answer);
 const startCell = (row) => new Date(1000 * row.time).toLocaleString();
 const logCell = (row) => (row.log ? link("list", { log: row.log }, logName(row.log)) : "–");
 
@@ -68,16 +73,35 @@ function columnsOf(log, run) {
   return { Session: idCell, Task: taskCell, Reward: rewardCell, ...when, Calls: callsCell, "Last reply": answerCell };
 }
 
-export async function listPage(query, { run }) {
-  const { rows, next, is_unfinished, damaged_lines } = await read("list", query);
+function results(query, run, { rows, next, is_unfinished, damaged_lines }) {
   const columns = columnsOf(query.log, run);
   const cells = rows.map((row) => Object.values(columns).map((cell) => cell(row)));
-  return [
-    filters(query, run),
+  return element(
+    "div",
+    {},
     damaged_lines > 0 && block("notice", `${counted(damaged_lines, "line")} of this log cannot be read.`),
     rows.length > 0 && block("list", table(Object.keys(columns), cells)),
     rows.length === 0 && !is_unfinished && element("p", {}, "There are none."),
-    is_unfinished && block("notice", "Older sessions have not been searched yet. The next page goes on with them."),
+    is_unfinished && hint("Searching older sessions…"),
     pageLinks("list", query, next),
-  ];
+  );
+}
+
+/** The server ends a long search early, so this goes on with it for as long as `shown` is on the page. */
+async function searchOn(query, run, firstPage, shown) {
+  let page = firstPage;
+  while (page.is_unfinished) {
+    const more = await read("list", { ...query, from: page.next });
+    if (!shown.isConnected) return;
+    const rows = [...page.rows, ...more.rows];
+    page = { ...more, rows, is_unfinished: more.is_unfinished && rows.length < PAGE_ROWS };
+    shown.replaceChildren(results(query, run, page));
+  }
+}
+
+export async function listPage(query, { run }) {
+  const page = await read("list", query);
+  const shown = element("div", {}, results(query, run, page));
+  searchOn(query, run, page, shown).catch((error) => shown.append(block("notice", `The search stopped: ${error.message}`)));
+  return [filters(query, run), shown];
 }

@@ -176,3 +176,17 @@ def test_a_stopped_server_is_noticed_and_so_is_its_return(page, gateway):
     gateway.start(gateway.port)
     expect(page.locator("h1")).to_have_text("Session s")
     expect(alert).to_be_hidden()
+
+
+def test_a_search_that_the_server_ends_early_goes_on(page, gateway):
+    def end_after_one_row(route):
+        # A gateway numbers its sessions from 1, and lists those below `from`.
+        first = route.fetch().json()["rows"][:1]
+        route.fulfill(json={"rows": first, "next": 3, "is_unfinished": True})
+
+    for id in ["a", "b", "c"]:
+        gateway.chat(id)
+    page.route("**/api/list?search=hello", end_after_one_row)
+    page.goto(f"{gateway.url}/ui#list?search=hello")
+    expect(page.locator(".id")).to_have_text(["c", "b", "a"])
+    expect(page.locator("main")).not_to_contain_text("Searching")
