@@ -220,3 +220,12 @@ def test_a_database_of_the_first_release_is_listed(gateway):
     rows = all_rows(read)
     assert sum(row["calls"]["total"] for row in rows) == len(traces)
     assert sum(len(read("episode", id=row["id"])["conversation"]["calls"]) for row in rows) == len(traces)
+
+
+def test_without_a_database_the_turns_of_a_log_still_form_one_conversation(troubled, tmp_path):
+    shutil.copytree(troubled.output, tmp_path / "run", ignore=shutil.ignore_patterns("traces.db*", "checkpoints"))
+    read = reader(view_folders(tmp_path / "run"))
+    (row, *_) = read("list", log="val-step-1", task="overflows")["rows"]
+    calls = read("episode", log="val-step-1", id=row["id"])["conversation"]["calls"]
+    shown = [(call["parent"], [message["content"] for message in call["messages"]]) for call in calls]
+    assert shown == [(None, ["How many orders were late?"]), (0, ["Are you sure?"]), (None, ["Rate the answer."])]

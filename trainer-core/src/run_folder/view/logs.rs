@@ -1,5 +1,6 @@
 //! Reads a run's settings and logs for the viewer. The run may still be writing them.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -134,8 +135,12 @@ impl RunLogs for Logs {
             .with_context(|| format!("{log} has no {id:?}"))?;
         let mut conversation = Conversation::default();
         for trajectory in items(&episode["trajectories"]) {
-            for step in items(&trajectory["steps"]) {
-                conversation.add(call(step, &trajectory["name"]));
+            let steps = items(&trajectory["steps"]);
+            let prompts = known_prompts(steps);
+            for step in steps {
+                let prompt = step["id"].as_str().and_then(|id| prompts.get(id));
+                let prompt = prompt.copied().unwrap_or_default();
+                conversation.add(call(step, prompt, &trajectory["name"]));
             }
         }
         Ok(LoggedEpisode {
@@ -150,10 +155,33 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// Returns the messages that each step sent, by its id, as far as the log shows them.
+///
+/// Only a trajectory's last step keeps its messages. Those of a step that it continues are the ones
+/// before that step's reply.
+fn known_prompts(steps: &[Value]) -> HashMap<&str, &[Value]> {
+    let mut prompts = HashMap::new();
+    for step in steps.iter().rev() {
+        let id = step["id"].as_str().unwrap_or_default();
+        let prompt = *prompts.entry(id).or_insert(items(&step["input"]));
+        let metadata = &step["metadata"];
+        let is_reply = |message: &Value| message["role"] == "assistant";
+        // A last message in the model's name is the start of this step's own reply.
+        let history = prompt.split_last().map_or(prompt, |(_, history)| history);
+        if metadata["branch"].is_null()
+            && let Some(continued) = metadata["continues"].as_str()
+            && let Some(reply) = history.iter().rposition(is_reply)
+        {
+            prompts.insert(continued, &history[..reply]);
+        }
+    }
+    prompts
+}
+
 /// Makes a call from a logged step, for a run whose traces are at a standalone gateway.
 ///
-/// The log has no prompt ids, and only a last step's messages.
-fn call(step: &Value, agent: &Value) -> Call {
+/// The log has no prompt ids.
+fn call(step: &Value, prompt: &[Value], agent: &Value) -> Call {
     let shown = json!({
         "reply": step["output"],
         "logprobs": step["logprobs"],
@@ -165,7 +193,7 @@ fn call(step: &Value, agent: &Value) -> Call {
     });
     Call {
         id: step["id"].as_str().unwrap_or_default().into(),
-        messages: items(&step["input"]).into(),
+        messages: prompt.into(),
         reply_ids: Deserialize::deserialize(&step["response_ids"]).unwrap_or_default(),
         shown: serde_json::from_value(shown).unwrap_or_default(),
         ..Call::default()
