@@ -80,7 +80,10 @@ export async function curvesPage({ metric }, { run }) {
   const metrics = new Metrics(run?.name);
   await metrics.update();
   const wanted = [...CHARTS];
-  if (metric) wanted.unshift({ title: metric, log: metric.startsWith("val/") ? "val-step" : "step", lines: { [metric]: "value" } });
+  if (metric) {
+    const log = metric.startsWith("val/") ? "val-step" : "step";
+    wanted.unshift({ title: metric, log, lines: { [metric]: "value" } });
+  }
 
   const charts = block("charts");
   const controls = block("filters");

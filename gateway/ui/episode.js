@@ -14,6 +14,8 @@ const VERDICTS = {
   group_evaluator_reason: "Group evaluator's reason",
   group_evaluator_output: "Group evaluator's output",
 };
+const UNLOGGED =
+  "The run has logged no episode for this session. It is still under way, or it was retried, skipped or cut short.";
 
 const isFilled = (value) => value !== null && value !== undefined && value !== "";
 
@@ -137,7 +139,6 @@ export async function episodePage(query, { run }) {
     calls = view === "tokens" ? await tokenRows(episode, run) : thread(episode.conversation.calls);
   }
   const viewTab = (name, text) => tab("episode", { ...query, view: name }, text, name === view);
-  const unlogged = "The run has logged no episode for this session. It is still under way, or it was retried, skipped or cut short.";
   return [
     element("h1", {}, `${log ? "Episode" : "Session"} ${id}`),
     block(
@@ -148,7 +149,7 @@ export async function episodePage(query, { run }) {
       scores(episode),
       termination_reason && badge(termination_reason.replaceAll("_", " ")),
     ),
-    run && !log && episode.reward === null && block("notice", unlogged),
+    run && !log && episode.reward === null && block("notice", UNLOGGED),
     notices(episode),
     block("pair", taskCard(episode), resultCard(episode)),
     trajectoryTable(episode),

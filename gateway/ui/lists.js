@@ -1,6 +1,21 @@
 // A page of a log's episodes, or of the database's sessions.
 
-import { badge, block, choice, counted, element, go, hint, link, logName, number, pageLinks, signed, table, toneOf } from "./page.js";
+import {
+  badge,
+  block,
+  choice,
+  counted,
+  element,
+  go,
+  hint,
+  link,
+  logName,
+  number,
+  pageLinks,
+  signed,
+  table,
+  toneOf,
+} from "./page.js";
 import { read } from "./server.js";
 
 const PAGE_ROWS = 50;
@@ -66,11 +81,10 @@ const logCell = (row) => (row.log ? link("list", { log: row.log }, logName(row.l
 /** Maps each column's head to the function that makes its cells. */
 function columnsOf(log, run) {
   if (log?.startsWith("skipped")) return { Session: idCell, Task: taskCell, Reason: answerCell };
-  if (log) {
-    return { Episode: idCell, Task: taskCell, Reward: rewardCell, Advantage: advantageCell, Calls: callsCell, Answer: answerCell };
-  }
+  const common = { Task: taskCell, Reward: rewardCell };
+  if (log) return { Episode: idCell, ...common, Advantage: advantageCell, Calls: callsCell, Answer: answerCell };
   const when = run ? { "Logged in": logCell } : { Started: startCell };
-  return { Session: idCell, Task: taskCell, Reward: rewardCell, ...when, Calls: callsCell, "Last reply": answerCell };
+  return { Session: idCell, ...common, ...when, Calls: callsCell, "Last reply": answerCell };
 }
 
 function results(query, run, { rows, next, is_unfinished, damaged_lines }) {

@@ -39,6 +39,11 @@ function token(text, logprob, kind = "", title = "") {
   return made;
 }
 
+function figures(logprob) {
+  if (logprob === undefined) return "no logprob";
+  return `logprob ${number(logprob)}, probability ${number(Math.exp(logprob))}`;
+}
+
 function row({ ids, pieces, replies }, calls, creditOf) {
   const text = (index) => (pieces ? pieces[index] : `${ids[index]} `);
   const parts = [];
@@ -48,8 +53,7 @@ function row({ ids, pieces, replies }, calls, creditOf) {
     for (let at = 0; at < length; at++) {
       const logprob = calls[call].logprobs[at];
       const { kind, note } = creditOf(calls[call], at);
-      const figures = logprob === undefined ? "no logprob" : `logprob ${number(logprob)}, probability ${number(Math.exp(logprob))}`;
-      parts.push(token(text(start + at), logprob, kind, `id ${ids[start + at]}, ${figures}, ${note}`));
+      parts.push(token(text(start + at), logprob, kind, `id ${ids[start + at]}, ${figures(logprob)}, ${note}`));
     }
     shown = start + length;
   }
@@ -73,12 +77,13 @@ export async function tokenRows(episode, run) {
     return block("card", block("role", title, withoutText), row(it, calls, creditOf));
   });
   const kinds = Object.keys(LEGEND).filter((kind) => cards.some((card) => card.querySelector(`.${kind}`)));
+  const noneTrained = run ? "No token of this episode has a gradient." : "No token can be trained on.";
   const legend = block(
     "facts",
     "Logprob",
     [0, -1, -2, -4, UNLIKELY].map((logprob) => token(` ${logprob} `, logprob)),
     kinds.map((kind) => token(` ${LEGEND[kind]} `, 0, kind)),
-    kinds.length === 0 && element("strong", {}, run ? "No token of this episode has a gradient." : "No token can be trained on."),
+    kinds.length === 0 && element("strong", {}, noneTrained),
     hint("Grey text was given to the model. Point at a token for its figures."),
   );
   return [legend, cards];
