@@ -8,7 +8,19 @@ from harness import TRAIN
 
 UNUSED = {
     "demo": set(),
-    "check": {"--lr", "--save-freq", "--val-freq"},
+    "check": {"--lr", "--min-reward", "--save-freq", "--val-freq"},
+    "sft": {
+        "--agent",
+        "--evaluator",
+        "--gateway",
+        "--group-evaluator",
+        "--group-size",
+        "--inference",
+        "--max-tokens",
+        "--sandbox",
+        "--teacher",
+        "--temperature",
+    },
     "eval": {
         "--batch-size",
         "--epochs",
@@ -16,8 +28,10 @@ UNUSED = {
         "--lora-rank",
         "--lr",
         "--max-steps",
+        "--min-reward",
         "--resume",
         "--save-freq",
+        "--teacher",
         "--train-dataset",
         "--val-freq",
     },
@@ -35,7 +49,7 @@ def test_help_lists_a_runs_flags_apart_from_the_unused_ones(subcommand):
     assert listed_flags(subcommand) == listed_flags() - UNUSED[subcommand]
 
 
-@pytest.mark.parametrize("subcommand", ["check", "eval"])
+@pytest.mark.parametrize("subcommand", ["check", "eval", "sft"])
 def test_a_hidden_flag_is_still_parsed(subcommand):
     words = [flag if flag == "--resume" else f"{flag}=1" for flag in UNUSED[subcommand]]
     # An unknown flag would be an error before `--help` is reached.
