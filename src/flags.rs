@@ -39,7 +39,7 @@ pub(crate) enum CliCommand {
     /// database
     #[command(mut_args = adapt_to_sft)]
     Sft(Box<Settings>),
-    /// Show a run's curves, episodes and tokens in the browser
+    /// Show the curves, episodes and tokens of one run or several in the browser
     View(View),
     /// Score the agent on --val-dataset with a model, a checkpoint or a URL; --group-size is the
     /// samples a task
