@@ -101,7 +101,7 @@ def test_the_tutorial_runs_at_a_tiny_size(tiny_model, tmp_path):
     options["env"] = os.environ | {
         "PATH": os.pathsep.join([str(BIN), os.path.dirname(sys.executable), os.environ["PATH"]])
     }
-    smaller = {SMOLLM2: str(tiny_model()), "--epochs 3": "--epochs 1", "--max-steps 12": "--max-steps 1 --group-size 2"}
+    smaller = {SMOLLM2: str(tiny_model()), "--epochs 3": "--epochs 1", "--max-steps 24": "--max-steps 1 --group-size 2"}
     for line in "".join(blocks(ROOT / "docs/tutorial.md", "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(functools.reduce(lambda text, old: text.replace(old, smaller[old]), smaller, line))
         if words[1] in ("view", "serve"):

@@ -53,7 +53,8 @@ def make_questions(database: sqlite3.Connection) -> list[Question]:
     ages = {f"are older than {age}": f"age > {age}" for age in range(25, 75, 7)}
     ages |= {f"are younger than {age}": f"age < {age}" for age in range(25, 75, 7)}
     conditions = teams | cities | ages
-    for one, other in [*itertools.product(teams, cities), *itertools.product(teams | cities, list(ages)[2::3])]:
+    for pair in [*itertools.product(teams, cities), *itertools.product(teams | cities, list(ages)[2::3])]:
+        one, other = random.sample(pair, 2)
         conditions[f"{one} and {other}"] = f"{conditions[one]} AND {conditions[other]}"
 
     questions = []
