@@ -4,7 +4,7 @@ import subprocess
 import time
 
 import pytest
-from harness import TRAIN, Run, read_jsonl
+from harness import TRAIN, Run, read_jsonl, write_jsonl
 from httpx import Response
 from reference import relative_error, saved_weights
 from remote_runs import on_server, without_extensions
@@ -44,6 +44,17 @@ def test_verls_cap_on_importance_ratios_is_undone(remote, server, tmp_path):
     capped = weights("capped", without_extensions, "algorithm.loss=cispo", "algorithm.eps_clip=1")
     on_verl = weights("verl", Verl(), *ON_VERL, "algorithm.loss=importance_sampling")
     assert relative_error(on_verl, uncapped) < 1e-3 < relative_error(capped, uncapped)
+
+
+def test_sft_under_verls_rules_gives_the_weights_of_the_cross_entropy(remote, server, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}", "completion": "é" * n} for n in range(1, 7)])
+
+    def weights(name, answer, *settings):
+        run = Run(tmp_path / name, *remote.overrides, *settings, **remote.flags)
+        with go_between(server.url, answer) as url:
+            return saved_weights(on_server(run.fine_tune(base_url=url, train_dataset=rows), 3))
+
+    assert relative_error(weights("verl", Verl(), *ON_VERL), weights("plain", without_extensions)) < 1e-3
 
 
 def test_on_verl_no_old_snapshot_is_sampled_while_rollouts_overlap(remote, server):

@@ -11,11 +11,12 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
-from harness import TRAIN, Run, wait_until
+from harness import TRAIN, Run, wait_until, write_jsonl
 from peft import LoraConfig, get_peft_model
 from reference import grpo_groups, load, logprobs, trained_parameters
 from safetensors.torch import load_file
 from tinker_servers import go_between
+from transformers import AutoTokenizer
 
 SKYRL = Path(os.environ.get("RLLM_CACHE", Path.home() / ".cache/rllm")) / "skyrl"
 SETTINGS = ["remote.server=skyrl", "training.max_grad_norm=null"]
@@ -63,6 +64,21 @@ def export(checkpoint, folder):
     return load(None, folder)
 
 
+def with_newest_adapter(base, folder):
+    """Loads what the server last exported."""
+    newest = max(folder.parent.glob("skyrl*/checkpoints/*/sampler_weights/rllm-*.tar.gz"), key=os.path.getmtime)
+    subprocess.run(["tar", "-xf", newest, "-C", folder], check=True)
+    adapter = load_file(folder / "adapter_model.safetensors")
+    model = get_peft_model(load(base), LoraConfig(r=4, lora_alpha=32, target_modules="all-linear"))
+    for name, parameter in trained_parameters(model).items():
+        parameter.data = adapter[name].float()
+    return model
+
+
+def gradient_norm(model):
+    return torch.cat([parameter.grad.flatten() for parameter in trained_parameters(model).values()]).norm().item()
+
+
 def test_rewarded_tokens_gain_probability_and_a_resume_goes_on(remote, tiny_model, tmp_path):
     remote.train(max_steps=6, save_freq=1)
     rewards = remote.train("--resume", max_steps=12).series("reward/mean")
@@ -79,17 +95,28 @@ def test_the_engines_averaging_is_undone(remote, skyrl, tiny_model, tmp_path):
     """Its gradient's norm is that of the token mean, computed in PyTorch from the adapter that it had."""
     remote.train(max_steps=2, save_freq=1)
     export(remote.checkpoint(1), tmp_path / "merged")
-    newest = max(tmp_path.parent.glob("skyrl*/checkpoints/*/sampler_weights/rllm-*.tar.gz"), key=os.path.getmtime)
-    subprocess.run(["tar", "-xf", newest, "-C", tmp_path], check=True)
-    adapter = load_file(tmp_path / "adapter_model.safetensors")
-    model = get_peft_model(load(tiny_model("qwen3")), LoraConfig(r=4, lora_alpha=32, target_modules="all-linear"))
-    parameters = trained_parameters(model)
-    for name, parameter in parameters.items():
-        parameter.data = adapter[name].float()
+    model = with_newest_adapter(tiny_model("qwen3"), tmp_path)
     scored = [(logprobs(model, call), advantage) for group in grpo_groups(remote, 2) for (call,), advantage in group]
     (sum(-advantage * it.sum() for it, advantage in scored) / sum(len(it) for it, _ in scored)).backward()
-    expected = torch.cat([parameter.grad.flatten() for parameter in parameters.values()]).norm().item()
-    assert remote.series("grad_norm")[1] == pytest.approx(expected, rel=0.01)
+    assert remote.series("grad_norm")[1] == pytest.approx(gradient_norm(model), rel=0.01)
+
+
+def test_sft_has_the_loss_and_the_gradient_of_pytorch(remote, tiny_model, tmp_path):
+    rows = [{"prompt": f"Count to {n}", "completion": " ".join(map(str, range(n)))} for n in range(2, 6)]
+    remote.fine_tune(train_dataset=write_jsonl(tmp_path / "rows.jsonl", rows), max_steps=2, save_freq=1)
+    export(remote.checkpoint(1), tmp_path / "merged")
+    model = with_newest_adapter(tiny_model("qwen3"), tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model("qwen3"))
+    scores = []
+    for row in rows:
+        question = [{"role": "user", "content": row["prompt"]}]
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+        reply = tokenizer.encode(row["completion"] + "<|im_end|>")
+        scores.append(logprobs(model, {"prompt_token_ids": prompt, "completion_token_ids": reply}))
+    loss = -torch.cat(scores).mean()
+    loss.backward()
+    assert remote.series("loss")[1] == pytest.approx(loss.item(), rel=1e-3)
+    assert remote.series("grad_norm")[1] == pytest.approx(gradient_norm(model), rel=0.01)
 
 
 def test_no_old_snapshot_is_sampled_while_rollouts_overlap_and_the_base_model_is_scored(remote, skyrl):
