@@ -81,6 +81,11 @@ fn datum_length(row: &Row) -> usize {
     positions.max().unwrap_or(0)
 }
 
+/// With its ratio held at 1, CISPO is the cross-entropy, weighted by the advantages.
+pub(super) fn cross_entropy_as_cispo() -> LossSpec {
+    clipped("cispo", 1.0, 1.0)
+}
+
 pub(super) fn loss(loss: Loss, server: ServerKind) -> Result<LossSpec> {
     match loss {
         // verl caps this loss's ratio at 2. An unclipped CISPO has the same gradient without the
@@ -94,8 +99,8 @@ pub(super) fn loss(loss: Loss, server: ServerKind) -> Result<LossSpec> {
         }),
         Loss::Ppo { low, high } => Ok(clipped("ppo", low, high)),
         Loss::Cispo { low, high } => Ok(clipped("cispo", low, high)),
-        // With the ratio held at 1, CISPO is the cross-entropy, and verl sums it as it does the others.
-        Loss::CrossEntropy if server == ServerKind::Verl => Ok(clipped("cispo", 1.0, 1.0)),
+        // verl sums CISPO as it does the other losses.
+        Loss::CrossEntropy if server == ServerKind::Verl => Ok(cross_entropy_as_cispo()),
         Loss::CrossEntropy => Ok(LossSpec {
             name: CROSS_ENTROPY,
             config: BTreeMap::new(),
