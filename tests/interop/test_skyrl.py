@@ -91,12 +91,16 @@ def test_rewarded_tokens_gain_probability_and_a_resume_goes_on(remote, tiny_mode
     assert sum(gain > 0 for gain in gains) > 0.75 * len(gains)
 
 
-def test_the_engines_averaging_is_undone(remote, skyrl, tiny_model, tmp_path):
+@pytest.mark.parametrize("has_turns", [False, True])
+def test_the_engines_averaging_is_undone(remote, tiny_model, tmp_path, script, has_turns):
     """Its gradient's norm is that of the token mean, computed in PyTorch from the adapter that it had."""
-    remote.train(max_steps=2, save_freq=1)
+    if has_turns:
+        remote.flags |= {"agent": script(THREE_TURNS), "batch_size": 2, "max_tokens": 6}
+    remote.train("algorithm.tis_mode=token" if has_turns else "algorithm.tis_mode=none", max_steps=2, save_freq=1)
     export(remote.checkpoint(1), tmp_path / "merged")
     model = with_newest_adapter(tiny_model("qwen3"), tmp_path)
-    scored = [(logprobs(model, call), advantage) for group in grpo_groups(remote, 2) for (call,), advantage in group]
+    rollouts = [rollout for group in grpo_groups(remote, 2) for rollout in group]
+    scored = [(logprobs(model, call), advantage) for calls, advantage in rollouts for call in calls]
     (sum(-advantage * it.sum() for it, advantage in scored) / sum(len(it) for it, _ in scored)).backward()
     assert remote.series("grad_norm")[1] == pytest.approx(gradient_norm(model), rel=0.01)
 
@@ -144,9 +148,10 @@ def test_no_old_snapshot_is_sampled_while_rollouts_overlap_and_the_base_model_is
 
 def test_episodes_of_several_turns_are_trained_with_staleness_across_a_resume(remote, script):
     remote.overrides += ("algorithm.max_staleness=1",)
-    remote.flags |= {"agent": script(THREE_TURNS), "batch_size": 2, "max_tokens": 6}
-    rewards = remote.train(max_steps=5).train("--resume", max_steps=10).series("reward/mean")
+    # SkyRL's adapters start larger than PEFT's, so stale batches need a lower rate.
+    remote.flags |= {"agent": script(THREE_TURNS), "max_tokens": 6, "lr": 0.005}
+    rewards = remote.train(max_steps=10).train("--resume", max_steps=24).series("reward/mean")
     print(f"\nrewards {rewards}\ngaps {remote.series('logprob_gap/mean_abs')}")
-    assert len(rewards) == 10 and sum(rewards[-3:]) / 3 > rewards[0] + 0.15
+    assert len(rewards) == 24 and sum(rewards[-3:]) / 3 > rewards[0] + 0.15
     assert max(remote.series("staleness/mean")) > 0.5 and remote.series("logprob_gap/mean_abs")[0] < 1e-3
     assert {len(episode["trajectories"][0]["steps"]) for episode in remote.episodes(10)} == {3}
