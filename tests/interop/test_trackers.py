@@ -18,7 +18,7 @@ client = mlflow.MlflowClient()
 (run,) = client.search_runs([client.get_experiment_by_name("my project").experiment_id])
 history = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
 history = {name: [[it.step, it.value] for it in entries] for name, entries in history.items()}
-print(json.dumps({"history": history, "status": run.info.status, "lr": run.data.params["training.lr"]}))
+print(json.dumps({"history": history, "status": run.info.status, "settings": run.data.params}))
 """
 READ_WANDB = """
 import json, pathlib, struct, sys
@@ -62,8 +62,9 @@ def test_mlflow_gets_one_run_though_it_was_down_at_first(run, tasks, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     variables = QUIET | {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}"}
-    run.flags |= {"project": "my project", "val_dataset": tasks}
-    run.train("logger=[mlflow]", env=variables)
+    variables["MY_API_KEY"] = "sk-made-up-123456"
+    run.flags |= {"project": "my project", "val_dataset": tasks, "evaluator": None}
+    run.train("logger=[mlflow]", "evaluator=sh -c 'echo 1' ${oc.env:MY_API_KEY}", env=variables)
     assert "mlflow has not taken the last metrics" in run.result.stderr
 
     flags = ["--host=127.0.0.1", f"--port={port}", "--workers=1", f"--backend-store-uri=sqlite:///{tmp_path}/m.db"]
@@ -76,7 +77,8 @@ def test_mlflow_gets_one_run_though_it_was_down_at_first(run, tasks, tmp_path):
         logged = read(READ_MLFLOW, variables)
     finally:
         os.killpg(started[-1].pid, 9)
-    assert (logged["status"], logged["lr"]) == ("FINISHED", "0.01")
+    assert (logged["status"], logged["settings"]["training.lr"]) == ("FINISHED", "0.01")
+    assert logged["settings"]["evaluator"] == "sh -c 'echo 1' ${oc.env:MY_API_KEY}"
     for name in {name for line in run.metrics for name in line} - {"step", "timestamp"}:
         wanted = [[line["step"], line[name]] for line in run.metrics if line.get(name) is not None]
         assert sorted(logged["history"].get(name.replace("@", "_at_"), [])) == wanted, name

@@ -74,9 +74,6 @@ pub(crate) async fn check(config: &TrainConfig) -> Result<()> {
 
 impl Trackers {
     pub fn start(config: &TrainConfig, folder: &RunFolder) -> Self {
-        let mut settings = config.clone();
-        // These may hold secrets.
-        settings.sandbox.variables.clear();
         let folder_name = folder
             .path
             .file_name()
@@ -87,7 +84,7 @@ impl Trackers {
             project: config.project.clone(),
             name: config.experiment.clone().unwrap_or(folder_name.into()),
             folder: folder.path.clone(),
-            settings: serde_json::json!(settings),
+            settings: config.without_secrets(),
         };
 
         let mut trackers = Self {
@@ -129,7 +126,9 @@ impl Trackers {
             .await
             .is_err()
         {
-            tracing::warn!("a tracker has not taken the last metrics; --resume sends them");
+            tracing::warn!(
+                "a tracker has not taken the last metrics, which a resumed training run sends"
+            );
         }
     }
 }
@@ -171,7 +170,7 @@ impl Follower {
         };
         if let Err(error) = ended.await {
             tracing::warn!(
-                "{name} has not taken the last metrics, which --resume sends: {error:#}"
+                "{name} has not taken the last metrics, which a resumed training run sends: {error:#}"
             );
         }
     }

@@ -252,6 +252,14 @@ fn insert_into_map(values: &mut Flat, key: &str, value: Value) -> Result<()> {
 }
 
 impl TrainConfig {
+    /// Returns the settings as they may leave this machine.
+    pub(crate) fn without_secrets(&self) -> Value {
+        let mut config = self.clone();
+        // These may hold a secret that came from no variable.
+        config.sandbox.variables.clear();
+        self.secrets.hide(serde_json::json!(config))
+    }
+
     /// Writes YAML that reads back as these settings, with a reference in place of each secret.
     pub(crate) fn to_yaml(&self) -> Result<String> {
         let config = Self {

@@ -63,7 +63,22 @@ impl Mlflow {
             }
             None => self.create_run(&experiment).await?,
         };
+        self.log_settings(&id, &found["runs"][0]["data"]["params"])
+            .await?;
         Ok(self.run_id.insert(id).clone())
+    }
+
+    /// Sends the settings that the server lacks. It refuses a new value for one that it has.
+    async fn log_settings(&self, run_id: &str, logged: &Value) -> Result<()> {
+        let logged = logged.as_array().map(Vec::as_slice).unwrap_or_default();
+        let mut settings = Vec::new();
+        flatten("", &self.run.settings, &mut settings);
+        settings.retain(|setting| logged.iter().all(|it| it["key"] != setting["key"]));
+        for some in settings.chunks(ENTRIES_AT_ONCE) {
+            self.post("runs/log-batch", json!({"run_id": run_id, "params": some}))
+                .await?;
+        }
+        Ok(())
     }
 
     async fn experiment_id(&self) -> Result<String> {
@@ -93,12 +108,6 @@ impl Mlflow {
         let id = created["run"]["info"]["run_id"]
             .as_str()
             .context("its reply has no run")?;
-        let mut settings = Vec::new();
-        flatten("", &self.run.settings, &mut settings);
-        for some in settings.chunks(ENTRIES_AT_ONCE) {
-            self.post("runs/log-batch", json!({"run_id": id, "params": some}))
-                .await?;
-        }
         Ok(id.into())
     }
 
