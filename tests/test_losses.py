@@ -144,12 +144,19 @@ def test_long_replies_lose_reward_and_entropy_is_the_mean_surprise(run, script):
     run.train(
         "algorithm.length_penalty_start=4", "algorithm.length_penalty=2", agent=agent, evaluator="echo 1", group_size=8
     )
-    traces, penalties = run.traces(), []
+    traces, penalties, groups = run.traces(), [], {}
     for episode in run.episodes(1):
         (trajectory,) = episode["trajectories"]
         longest = max(len(traces[step["id"]]["logprobs"]) for step in trajectory["steps"])
         penalties.append({5: 0.5, 6: 1, 7: 1.5, 8: 2}.get(longest, 0))
-        assert (episode["reward"], trajectory["reward"]) == (1, 1 - penalties[-1])
+        assert (episode["reward"], trajectory["reward"]) == (1, 1)
+        assert trajectory["signals"]["length_penalty"] == penalties[-1]
+        groups.setdefault(episode["task"]["id"], []).append([1 - penalties[-1], trajectory["advantage"]])
+    for group in groups.values():
+        rewards, advantages = torch.tensor(group).T
+        assert torch.allclose(advantages, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6), atol=1e-5)
     assert run.series("length_penalty/mean") == [pytest.approx(sum(penalties) / 16)] and run.series("grad_norm")[0] > 0
     logprobs = torch.tensor([logprob for trace in traces.values() for logprob in trace["logprobs"]])
     assert run.series("entropy") == [pytest.approx(-logprobs.mean().item())]
+    run.train("check", "algorithm.length_penalty_start=4", agent=agent, evaluator="echo 1", output=None)
+    assert "learns only from the length penalty" in run.result.stdout

@@ -52,3 +52,19 @@ def test_another_tokenizer_is_refused(run, tiny_model, tmp_path):
     vocabulary["x"], vocabulary["y"] = vocabulary["y"], vocabulary["x"]
     (teacher / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert "another tokenizer than the model" in run.attempt(teacher=teacher).stderr and not run.output.exists()
+
+
+def test_a_model_does_not_diverge_from_itself_under_a_grammar(run, tasks, script):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    agent = script(f'chat("x", response_format={ {"type": "json_schema", "json_schema": {"schema": schema}} })')
+    run.train(teacher=run.flags["model"], agent=agent, val_dataset=tasks, evaluator=None, lr=0)
+    assert run.series("teacher_kl") + run.series("val/teacher_kl") == pytest.approx([0, 0], abs=1e-5)
+
+
+def test_greedy_validation_and_a_short_context_get_warnings(run, tiny_model, tasks, tmp_path):
+    teacher = shutil.copytree(tiny_model("qwen3"), tmp_path / "teacher")
+    config = json.loads((teacher / "config.json").read_text())
+    (teacher / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 200}))
+    run.train("sampling.val_temperature=0", teacher=teacher, val_dataset=tasks)
+    assert "no `val/teacher_kl`" in run.result.stderr and run.series("val/teacher_kl") == []
+    assert "the teacher takes only 200 tokens" in run.result.stderr

@@ -47,7 +47,7 @@ def test_the_divergence_on_held_out_prompts_falls(tmp_path):
     assert run.series("val/teacher_kl") == pytest.approx([before, after], abs=0.1)
 
 
-def test_a_vllm_server_scores_as_the_local_teacher_does(tmp_path, tiny_model):
+def test_a_vllm_server_scores_as_the_local_teacher_does(tmp_path, tiny_model, script):
     flags = {
         "agent": "chat",
         "train_dataset": ROOT / "configs/data/addition-train.jsonl",
@@ -59,6 +59,8 @@ def test_a_vllm_server_scores_as_the_local_teacher_does(tmp_path, tiny_model):
     with Vllm(tmp_path / "log", SMOLLM2) as server:
         served = Run(tmp_path / "served", **flags).train(teacher=server.wait().url)
         refusal = Run(tmp_path / "other", **flags).attempt(teacher=server.url, model=tiny_model())
+        typed_agent = script('chat("x", response_format={"type": "json_object"})')
+        typed = Run(tmp_path / "typed", **flags).attempt(teacher=server.url, agent=typed_agent)
     print(f"\nlocal {local.series('teacher_kl')}, served {served.series('teacher_kl')}")
     assert served.series("teacher_kl") == pytest.approx(local.series("teacher_kl"), abs=1e-3)
-    assert "another tokenizer" in refusal.stderr
+    assert "another tokenizer" in refusal.stderr and "cannot score a reply under its schema" in typed.stderr

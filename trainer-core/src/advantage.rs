@@ -1,10 +1,12 @@
 //! Turns the rewards of groups of trajectories into advantages.
 
 mod estimator;
+mod length;
 
 use std::collections::BTreeMap;
 
-use crate::config::{AlgorithmConfig, Credit, Estimator};
+pub(crate) use self::length::length_penalty;
+use crate::config::{AlgorithmConfig, Credit, Estimator, TrainConfig};
 use crate::episode::{Step, StepAdvantage, Trajectory};
 
 /// The trajectories of one name on one task.
@@ -12,14 +14,19 @@ pub(crate) type Group<'a> = Vec<&'a mut Trajectory>;
 
 /// Sets the advantage of every trajectory and step of one role. Those that have nothing to be
 /// compared with get none.
-pub(crate) fn assign(role: &str, groups: &mut [Group], config: &AlgorithmConfig) {
-    let estimator = config.estimators.get(role).copied().unwrap_or(config.name);
-    match config.credit {
+pub(crate) fn assign(role: &str, groups: &mut [Group], config: &TrainConfig) {
+    let algorithm = &config.algorithm;
+    let estimator = algorithm
+        .estimators
+        .get(role)
+        .copied()
+        .unwrap_or(algorithm.name);
+    match algorithm.credit {
         Credit::Trajectory => assign_by_trajectory(estimator, groups, config),
-        Credit::Step => assign_by_step(estimator, groups, config),
+        Credit::Step => assign_by_step(estimator, groups, algorithm),
         Credit::Precomputed => {}
     }
-    if config.credit != Credit::Trajectory {
+    if algorithm.credit != Credit::Trajectory {
         for trajectory in groups.iter_mut().flatten() {
             summarize(trajectory);
         }
@@ -27,16 +34,18 @@ pub(crate) fn assign(role: &str, groups: &mut [Group], config: &AlgorithmConfig)
 }
 
 /// Compares whole trajectories. Every step gets its trajectory's advantage.
-fn assign_by_trajectory(estimator: Estimator, groups: &mut [Group], config: &AlgorithmConfig) {
+fn assign_by_trajectory(estimator: Estimator, groups: &mut [Group], config: &TrainConfig) {
     let mut rewards = Vec::new();
     for group in groups.iter() {
-        let of_group = group
-            .iter()
-            .map(|trajectory| trajectory.reward.unwrap_or_default());
-        rewards.push(of_group.collect());
+        let mut of_group = Vec::new();
+        for trajectory in group {
+            let penalty = length_penalty(trajectory, config).unwrap_or_default();
+            of_group.push(trajectory.reward.unwrap_or_default() - penalty);
+        }
+        rewards.push(of_group);
     }
 
-    let advantages = estimator::estimate(estimator, &rewards, config);
+    let advantages = estimator::estimate(estimator, &rewards, &config.algorithm);
     let trajectories = groups.iter_mut().flatten();
     for (trajectory, advantage) in trajectories.zip(advantages.into_iter().flatten()) {
         trajectory.advantage = advantage;

@@ -30,14 +30,19 @@ impl Teacher {
             return Ok(None);
         };
         let opening = async {
-            let vocabulary = vocabulary_of(student).await?;
+            let vocabulary = vocabulary_of(files_of(student).await?).await?;
             if name.starts_with("http://") || name.starts_with("https://") {
-                return Server::connect(name, tokenizer, &vocabulary)
-                    .await
-                    .map(Self::Server);
+                let server = Server::connect(name, tokenizer, &vocabulary).await?;
+                warn_if_shorter(server.context, student, tokenizer);
+                return Ok(Self::Server(server));
             }
-            Self::load(name, student, &vocabulary, provider).await
+            Self::load(name, student, tokenizer, &vocabulary, provider).await
         };
+        if student.data.val.is_some() && !student.validates_as_it_trains() {
+            tracing::warn!(
+                "there will be no `val/teacher_kl`, since validation has sampling settings of its own"
+            );
+        }
         let teacher = opening
             .await
             .with_context(|| format!("cannot use the teacher {name}"))?;
@@ -47,6 +52,7 @@ impl Teacher {
     async fn load(
         name: &str,
         student: &TrainConfig,
+        students_tokenizer: &ChatTokenizer,
         students_tokens: &HashMap<String, u32>,
         provider: &dyn BackendProvider,
     ) -> Result<Self> {
@@ -60,7 +66,9 @@ impl Teacher {
         }
         let config = Resolved::new(&config).await?.config;
 
-        let own_tokens = vocabulary_of(&config).await?;
+        let files = files_of(&config).await?;
+        warn_if_shorter(files.context_length(), student, students_tokenizer);
+        let own_tokens = vocabulary_of(files).await?;
         let differing = students_tokens
             .iter()
             .filter(|(token, id)| own_tokens.get(*token) != Some(id));
@@ -77,6 +85,9 @@ impl Teacher {
 
     /// Scores the rows' targets at temperature 1, whatever they were sampled at.
     pub async fn score(&self, rows: Vec<Row>) -> Result<Logprobs> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
         let scored = match self {
             Self::Local(backend) => {
                 backend
@@ -95,8 +106,26 @@ impl Teacher {
     }
 }
 
-async fn vocabulary_of(config: &TrainConfig) -> Result<HashMap<String, u32>> {
-    let files =
-        TokenizerFiles::load_adapted(&config.model.name, config.model.start.as_deref()).await?;
+/// Most tasks never fill a context, so a teacher with a shorter one is not refused.
+fn warn_if_shorter(context: Option<usize>, student: &TrainConfig, tokenizer: &ChatTokenizer) {
+    let longest_prompt = student.data.max_prompt_length.unwrap_or(usize::MAX);
+    let longest_row = longest_prompt
+        .saturating_add(student.data.max_response_length)
+        .min(tokenizer.model_context().unwrap_or(usize::MAX));
+    if let Some(context) = context
+        && context < longest_row
+    {
+        tracing::warn!(
+            "the teacher takes only {context} tokens, and a longer rollout will stop the run; keep \
+             `data.max_prompt_length` plus --max-tokens below that"
+        );
+    }
+}
+
+async fn files_of(config: &TrainConfig) -> Result<TokenizerFiles> {
+    TokenizerFiles::load_adapted(&config.model.name, config.model.start.as_deref()).await
+}
+
+async fn vocabulary_of(files: TokenizerFiles) -> Result<HashMap<String, u32>> {
     tokio::task::spawn_blocking(move || files.token_ids()).await?
 }

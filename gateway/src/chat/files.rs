@@ -158,7 +158,8 @@ impl TokenizerFiles {
         xxh3_64_with_seed(template.as_bytes(), xxh3_64(self.tokenizer_json.as_bytes()))
     }
 
-    pub(super) fn context_length(&self) -> Option<usize> {
+    /// The context length that the files name, if they do.
+    pub fn context_length(&self) -> Option<usize> {
         hub::context_length(&self.model_configs)
     }
 }

@@ -304,6 +304,15 @@ impl TrainConfig {
         Ok(())
     }
 
+    /// Whether validation samples from the same distribution as training.
+    pub(crate) fn validates_as_it_trains(&self) -> bool {
+        let sampling = &self.sampling;
+        sampling
+            .val_temperature
+            .is_none_or(|it| it == sampling.temperature)
+            && sampling.val_top_p.is_none_or(|it| it == sampling.top_p)
+    }
+
     /// Whether the run has a teacher, and nothing that gives rewards.
     pub(crate) fn only_distills(&self) -> bool {
         self.teacher.model.is_some() && !self.has_rewards

@@ -7,7 +7,6 @@ mod correction;
 mod gap;
 mod groups;
 mod gspo;
-mod length;
 mod loss;
 mod minibatches;
 
@@ -18,8 +17,9 @@ use anyhow::Result;
 pub(crate) use self::gap::GapLimit;
 use self::gspo::Gspo;
 use self::minibatches::Minibatch;
-use crate::backend::{Adam, Backend, Batch, Row, Target, Weights};
+use crate::backend::{Adam, Backend, Weights};
 use crate::config::{LossKind, TisMode, TrainConfig};
+use crate::episode::StepAdvantage;
 use crate::metrics::{Metrics, mean};
 use crate::rollout::Rollout;
 use crate::teacher::Teacher;
@@ -45,7 +45,7 @@ pub(crate) async fn train(
         logprob_gaps: Vec::new(),
         kl_estimates: Vec::new(),
     };
-    length::penalize(rollouts, config, metrics);
+    groups::report_length_penalties(rollouts, config, metrics);
     let minibatches = objective.weighted_minibatches(rollouts).await?;
     report_sizes(rollouts, &minibatches, metrics);
 
@@ -95,36 +95,32 @@ pub(crate) async fn train(
     Ok(())
 }
 
-/// Estimates the KL divergence from the teacher, at temperature 1, over the rollouts' sampled tokens.
-pub(crate) async fn divergence(
-    backend: &dyn Backend,
-    teacher: &Teacher,
-    rollouts: &mut [Rollout],
-) -> Result<Option<f64>> {
-    let mut rows = Vec::new();
-    for merged in rollouts
-        .iter_mut()
-        .flat_map(|rollout| rollout.rows.drain(..))
+/// Estimates the divergence from the teacher over a validation's rollouts, as a training step does.
+pub(crate) async fn divergence(teacher: &Teacher, rollouts: &mut [Rollout]) -> Result<Option<f64>> {
+    for rollout in rollouts.iter_mut() {
+        for trajectory in &mut rollout.episode.trajectories {
+            // Only a step that has an advantage gets targets.
+            for step in &mut trajectory.steps {
+                step.advantage = Some(StepAdvantage::Uniform(0.0));
+            }
+        }
+    }
+    let mut minibatches = minibatches::split(rollouts, 1);
+    Ok(mean(distill(teacher, &mut minibatches, 0.0).await?))
+}
+
+/// Takes `coef * (sampled - teacher's)` off each token's advantage, and returns those log-ratios.
+async fn distill(teacher: &Teacher, minibatches: &mut [Minibatch], coef: f64) -> Result<Vec<f64>> {
+    let rows = minibatches
+        .iter()
         .flatten()
-    {
-        let positions = merged
-            .replies
-            .iter()
-            .flat_map(|it| it.start..it.start + it.length);
-        let targets = positions
-            .map(|position| Target::new(position, 0.0, 0.0))
-            .collect();
-        rows.push(Row::new(merged.tokens, targets));
+        .flat_map(|sequence| sequence.rows.clone());
+    let mut logprobs = teacher.score(rows.collect()).await?.into_iter().flatten();
+    let mut log_ratios = Vec::new();
+    for sequence in minibatches.iter_mut().flatten() {
+        log_ratios.extend(correction::penalize_kl(sequence, &mut logprobs, coef));
     }
-    if rows.is_empty() {
-        return Ok(None);
-    }
-    let own = backend
-        .forward(Arc::new(Batch::new(rows.clone(), 1.0)), Weights::Current)
-        .await?;
-    let teachers = teacher.score(rows).await?;
-    let pairs = own.iter().flatten().zip(teachers.iter().flatten());
-    Ok(mean(pairs.map(|(own, teachers)| f64::from(own - teachers))))
+    Ok(log_ratios)
 }
 
 /// Weighs one step's tokens, and keeps what it measures on the way.
@@ -146,13 +142,14 @@ impl Objective<'_> {
     /// Every weight is final before the first optimizer step changes the model.
     async fn weighted_minibatches(&mut self, rollouts: &mut [Rollout]) -> Result<Vec<Minibatch>> {
         let algorithm = &self.config.algorithm;
-        groups::assign_advantages(rollouts, algorithm);
+        groups::assign_advantages(rollouts, self.config);
         let mut minibatches = minibatches::split(rollouts, algorithm.minibatches);
         if algorithm.kl_beta > 0.0 {
             self.penalize_kl(&mut minibatches).await?;
         }
         if let Some(teacher) = self.teacher {
-            self.distill(teacher, &mut minibatches).await?;
+            let coef = self.config.teacher.coef;
+            self.teacher_kl_estimates = distill(teacher, &mut minibatches, coef).await?;
         }
         if let Some(mode) = self.config.importance_correction() {
             self.weigh_by_importance(&mut minibatches, mode).await?;
@@ -175,20 +172,6 @@ impl Objective<'_> {
         for sequence in minibatches.iter_mut().flatten() {
             let log_ratios = correction::penalize_kl(sequence, &mut base_logprobs, beta);
             self.kl_estimates.extend(log_ratios);
-        }
-        Ok(())
-    }
-
-    async fn distill(&mut self, teacher: &Teacher, minibatches: &mut [Minibatch]) -> Result<()> {
-        let rows = minibatches
-            .iter()
-            .flatten()
-            .flat_map(|sequence| sequence.rows.clone());
-        let mut logprobs = teacher.score(rows.collect()).await?.into_iter().flatten();
-        for sequence in minibatches.iter_mut().flatten() {
-            let log_ratios =
-                correction::penalize_kl(sequence, &mut logprobs, self.config.teacher.coef);
-            self.teacher_kl_estimates.extend(log_ratios);
         }
         Ok(())
     }

@@ -27,6 +27,8 @@ pub(crate) struct Server {
     url: String,
     key: Option<String>,
     model: String,
+    /// Its context length, if it says.
+    pub context: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -56,6 +58,7 @@ impl Server {
             url: url.trim_end_matches('/').trim_end_matches("/v1").into(),
             key: std::env::var(KEY_VARIABLE).ok(),
             model: String::new(),
+            context: None,
         };
         let models: Value = server
             .send(server.client.get(format!("{}/v1/models", server.url)))
@@ -64,6 +67,8 @@ impl Server {
             .as_str()
             .context("it lists no model")?
             .into();
+        let context = models["data"][0]["max_model_len"].as_u64();
+        server.context = context.map(|tokens| tokens as usize);
 
         // The last tokens are the special ones, in which related models differ most.
         let mut tokens = Vec::from_iter(vocabulary);
@@ -89,6 +94,12 @@ impl Server {
     }
 
     pub async fn score(&self, rows: &[Row]) -> Result<Logprobs> {
+        // Its logprobs cover all tokens, and the student's only those that the grammar allowed.
+        ensure!(
+            rows.iter().all(|row| row.grammars.is_empty()),
+            "a server cannot score a reply under its schema or forced call; give --teacher a \
+             model to load on this machine"
+        );
         let requests: Vec<_> = rows.iter().map(|row| self.score_row(row)).collect();
         futures::stream::iter(requests)
             .buffered(ROWS_IN_FLIGHT)

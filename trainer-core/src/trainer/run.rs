@@ -319,9 +319,11 @@ impl Run {
         let name = format!("val-step-{step}");
         self.log_episodes(&name, &episodes.all()).await?;
         let mut validation = episodes.measure();
-        if let Some(teacher) = &self.teacher {
-            let divergence =
-                rl::divergence(&self.stoppable(), teacher, &mut episodes.rollouts).await?;
+        if let Some(teacher) = &self.teacher
+            && self.config.validates_as_it_trains()
+        {
+            let scoring = rl::divergence(teacher, &mut episodes.rollouts);
+            let divergence = self.runner.unless_stopped(scoring).await?;
             validation.metrics.set("val/teacher_kl", divergence);
         }
         if self.config.only_distills() {

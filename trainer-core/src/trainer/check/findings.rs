@@ -148,6 +148,10 @@ impl Evidence {
         let vary_rewards = "check the evaluator on a right and a wrong answer; then use tasks that \
                             the model sometimes solves, a reward for partial progress, or a larger \
                             --group-size";
+        if config.algorithm.length_penalty_start.is_some() && self.has_signal() {
+            let text = format!("{text}, so the model learns only from the length penalty");
+            return Finding::warning("rewards", text, vary_rewards);
+        }
         let constant =
             format!("the reward is constant: {mean} in every rollout of {groups} groups");
         let rollouts: Vec<&Rollout> = self.rollouts.iter().collect();
