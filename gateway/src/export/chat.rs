@@ -15,6 +15,8 @@ use crate::trace::{History, Trace};
 use crate::wire::json::lossy;
 
 const SESSIONS_AT_ONCE: usize = 500;
+/// The reasons for which a reply ends before the model has ended it.
+const CUT_OFF: [&str; 4] = ["length", "content_filter", "abort", "error"];
 
 /// Which conversations are wanted.
 #[derive(Default)]
@@ -77,6 +79,10 @@ pub fn conversations(
     selection: &ChatSelection,
     sink: &mut dyn FnMut(ChatRow) -> Result<()>,
 ) -> Result<ChatCounts> {
+    ensure!(
+        selection.min_reward.is_none_or(f64::is_finite),
+        "--min-reward must be a number"
+    );
     let rewards = Rewards::beside(database)?;
     let mut counts = ChatCounts::default();
     store::inspect(database, |reader| {
@@ -187,12 +193,12 @@ impl Session {
         }
         messages.push(trace.response_message);
         let request = lossy(trace.raw_request.get().as_bytes());
-        let conversation = Conversation {
+        // Only a call that the gateway rendered has the variables that were in effect.
+        let variables = trace.metadata.get("chat_template_kwargs");
+        let variables = variables.unwrap_or(&request["chat_template_kwargs"]);
+        let mut conversation = Conversation {
             tools: tools_of(&request),
-            template_variables: request["chat_template_kwargs"]
-                .as_object()
-                .cloned()
-                .unwrap_or_default(),
+            template_variables: variables.as_object().cloned().unwrap_or_default(),
             // A message that we could not render, such as a picture, is still told from others.
             messages: messages
                 .iter()
@@ -202,6 +208,13 @@ impl Session {
                 .collect(),
             ..Conversation::default()
         };
+        let opens_turn = request["continue_final_message"] == false
+            || request["add_generation_prompt"] == true
+            || trace.metadata.contains_key("steered_by");
+        if !opens_turn && let Some(whole) = self.join_prefill(&mut conversation) {
+            messages.truncate(messages.len() - 2);
+            messages.push(whole);
+        }
         let histories = History::start(0, &conversation).along(&conversation.messages);
         let (Some((own, earlier)), Some(reply)) =
             (histories.split_last(), conversation.messages.last())
@@ -214,7 +227,7 @@ impl Session {
                 self.leaves[index] = None;
             }
         }
-        if trace.finish_reason.as_deref() != Some("length") {
+        if !CUT_OFF.contains(&trace.finish_reason.as_deref().unwrap_or_default()) {
             self.whole_replies.insert(*own, reply.reasoning.clone());
         }
         self.leaves_by_history
@@ -229,6 +242,26 @@ impl Session {
             chat_template_kwargs: conversation.template_variables,
         };
         self.leaves.push(Some(Leaf { row, histories }));
+    }
+
+    /// Makes one message of the last two, and returns it, if the reply went on from a prefill.
+    fn join_prefill(&self, conversation: &mut Conversation) -> Option<Value> {
+        let (reply, sent) = conversation.messages.split_last()?;
+        let prefill = sent.last()?;
+        if prefill.role != Role::Assistant || !prefill.tool_calls.is_empty() {
+            return None;
+        }
+        let history = History::start(0, conversation).along(sent).pop()?;
+        if self.whole_replies.contains_key(&history) {
+            return None;
+        }
+
+        let mut whole = reply.clone();
+        whole.content.insert_str(0, &prefill.content);
+        whole.reasoning.insert_str(0, &prefill.reasoning);
+        conversation.messages.truncate(sent.len() - 1);
+        conversation.messages.push(whole.clone());
+        Some(write(whole, true))
     }
 
     /// Returns the row with its messages in one form, unless it has nothing to teach.

@@ -77,7 +77,11 @@ impl Rewards {
 
 fn read_log(path: &Path, sessions: &mut HashMap<String, SessionRewards>) -> Result<()> {
     for line in rllm_common::text::open(path)?.lines() {
-        let episode: LoggedEpisode = serde_json::from_str(&line?)?;
+        let episode: LoggedEpisode = match serde_json::from_str(&line?) {
+            // The run is still writing this line, or was killed while it did.
+            Err(error) if error.is_eof() => break,
+            parsed => parsed?,
+        };
         let mut rewards = SessionRewards {
             reward: episode.reward,
             ..SessionRewards::default()

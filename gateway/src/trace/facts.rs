@@ -1,6 +1,7 @@
 //! What the gateway notes about a call. Its JSON is a trace's `metadata`.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 /// A field that has nothing to say is left out of the JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub(crate) struct CallFacts {
     /// Whether its tools were shown in our format, since the model's template has none.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub generic_tool_format: bool,
+    /// The variables that the gateway gave the chat template.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub chat_template_kwargs: Map<String, Value>,
     /// The grammar, if the trainer replays it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grammar: Option<String>,

@@ -283,6 +283,7 @@ fn record_settings(record: &mut Record, policy: &Policy, prepared: &Prepared) {
     if let Input::Chat(conversation) = &request.input {
         let has_tools = !conversation.tools.is_empty();
         record.facts.generic_tool_format = has_tools && policy.tokenizer.has_generic_tool_format();
+        record.facts.chat_template_kwargs = conversation.template_variables.clone();
     }
     if let Some(grammar) = grammar {
         record.constraint = Some(Constraint::Grammar);
