@@ -7,6 +7,7 @@ from pathlib import Path
 import trl
 from tiny_models import make_tokenizer as byte_level
 from tokenizers import AddedToken
+from transformers import AutoModelForCausalLM, Qwen2Config
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 SPECIAL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>')
@@ -28,6 +29,15 @@ def make_tokenizer(template, tokens=""):
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": special})
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in sorted(set(PLAIN.findall(template)))])
     return tokenizer
+
+
+def save_model(tokenizer, folder):
+    """Saves the tokenizer with a random model of one layer, and returns the folder."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Qwen2Config(vocab_size=len(tokenizer), num_hidden_layers=1, initializer_range=0.5, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def render(tokenizer, messages, opens_turn=True, **options):

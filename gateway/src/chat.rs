@@ -26,7 +26,7 @@ use self::format::Format;
 pub(crate) use self::python_json::dumps as print_json;
 pub(crate) use self::request::{ChatMessage, ChatRequest, ChatToolCall, Content, ContentPart};
 use self::template::{Template, Turn};
-pub use self::transcript::{RenderedTranscript, Transcript};
+pub use self::transcript::{Flaw, RenderedTranscript, Transcript};
 use self::vocabulary::unique_marker;
 pub(crate) use self::vocabulary::{Segment, Vocabulary};
 use crate::error::ApiError;

@@ -49,7 +49,7 @@ pub use upstream::generate::Policy;
 /// Shared with the workspace's other crates. Internal: any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::chat::{RenderedTranscript, TokenizerFiles, Transcript};
+    pub use crate::chat::{Flaw, RenderedTranscript, TokenizerFiles, Transcript};
     pub use crate::client::{EndedSession, FeedPage, UnreadableSession};
     pub use crate::episode::rows::{MergedRow, ReplySpan, merge_call};
     pub use crate::episode::step::{DEFAULT_TRAJECTORY, RecordedStep};
@@ -75,7 +75,9 @@ pub mod internal {
         pub use crate::episode::task::instruction::{
             FieldChoices, INSTRUCTION_FIELDS, Instruction,
         };
-        pub use crate::episode::task::messages::Conversation;
+        pub use crate::episode::task::messages::{
+            Conversation, message, read_history, read_messages,
+        };
         pub use crate::episode::task::reference::{REFERENCE_FIELDS, Reference, ReferenceSource};
     }
 

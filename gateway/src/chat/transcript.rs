@@ -9,7 +9,7 @@ use super::custom_tool;
 use super::template::Turn;
 use super::vocabulary::unique_marker;
 use crate::episode::rows::{MergedRow, merge_call};
-use crate::markup::Start;
+use crate::markup::{Start, known};
 
 /// What opens a reply in a prompt alone, such as an empty thought, is never longer than this.
 const LONGEST_OPENING_BYTES: usize = 80;
@@ -33,8 +33,21 @@ pub struct Transcript<'a> {
 pub struct RenderedTranscript {
     /// Each reply is numbered by its message.
     pub rows: Vec<MergedRow>,
-    /// The replies whose reasoning the model's template has no place for.
-    pub unshown_reasoning: usize,
+    /// What is amiss with its replies.
+    pub flaws: Vec<Flaw>,
+}
+
+/// A way in which a rendered reply may teach something else than was meant.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flaw {
+    /// The model's template has no place for its reasoning.
+    UnshownReasoning,
+    /// The template has no place for the text beside its calls.
+    UnshownText,
+    /// The template writes only the first of its calls.
+    UnshownCalls,
+    /// It has neither text nor calls.
+    Empty,
 }
 
 /// The last reply that was rendered.
@@ -63,19 +76,26 @@ impl ChatTokenizer {
             ..Conversation::default()
         };
 
+        // A template may know thoughts only in order to cut them out of the content.
+        let has_place_for_thought = self.thinks() || self.template.mentions(&known::think().end);
         let mut rendered = RenderedTranscript::default();
         let mut parent = None;
         for (index, given) in transcript.messages.iter().enumerate() {
             let mut add = || {
-                let message = Message::parse(given)?;
+                let mut message = Message::parse(given)?;
+                if has_place_for_thought {
+                    take_out_thought(&mut message);
+                }
                 if message.role == Role::Assistant && is_trained(given)? {
                     let prompt = self.render(&conversation)?;
                     let prompt_ids =
                         self.prompt_ids(&conversation, &prompt, parent.take(), &transcript)?;
                     let reply = self.reply_text(&conversation, &prompt, &message)?;
                     let reply_ids = self.reply_ids(&conversation, &message, &reply)?;
-                    let shown = self.vocabulary.escape_text(message.reasoning.trim().into());
-                    rendered.unshown_reasoning += usize::from(!reply.contains(&shown));
+                    rendered.flaws.extend(self.flaws_of(&message, &reply));
+                    if self.drops_calls(&conversation, &prompt, &message, &reply_ids)? {
+                        rendered.flaws.push(Flaw::UnshownCalls);
+                    }
                     merge_call(&mut rendered.rows, index, &prompt_ids, &reply_ids);
                     parent = Some(Parent {
                         index,
@@ -89,6 +109,39 @@ impl ChatTokenizer {
             add().with_context(|| format!("message {index}"))?;
         }
         Ok(rendered)
+    }
+
+    /// Compares a reply with its rendered text.
+    fn flaws_of(&self, reply: &Message, text: &str) -> Vec<Flaw> {
+        let is_shown = |part: &str| text.contains(&self.vocabulary.escape_text(part.trim().into()));
+        let mut flaws = Vec::new();
+        if !is_shown(&reply.reasoning) {
+            flaws.push(Flaw::UnshownReasoning);
+        }
+        if !reply.tool_calls.is_empty() && !is_shown(&reply.content) {
+            flaws.push(Flaw::UnshownText);
+        }
+        if reply.tool_calls.is_empty() && reply.content.trim().is_empty() {
+            flaws.push(Flaw::Empty);
+        }
+        flaws
+    }
+
+    /// Whether a reply with several calls would have the same ids with only its first.
+    fn drops_calls(
+        &self,
+        conversation: &Conversation,
+        prompt: &str,
+        reply: &Message,
+        ids: &[u32],
+    ) -> Result<bool> {
+        if reply.tool_calls.len() < 2 {
+            return Ok(false);
+        }
+        let mut shorter = reply.clone();
+        shorter.tool_calls.truncate(1);
+        let text = self.reply_text(conversation, prompt, &shorter)?;
+        Ok(self.reply_ids(conversation, &shorter, &text)? == ids)
     }
 
     /// Whether the ids hold a whole thought.
@@ -227,6 +280,20 @@ impl ChatTokenizer {
         }
         ids.push(*stop);
         Ok(ids)
+    }
+}
+
+/// Many datasets write reasoning into the content, as DeepSeek-R1 does. Its opening tag may be
+/// missing, since that is a part of the prompt.
+fn take_out_thought(message: &mut Message) {
+    let form = known::think();
+    if message.role == Role::Assistant
+        && message.reasoning.is_empty()
+        && let Some((opened, answer)) = message.content.split_once(&form.end)
+    {
+        let thought = opened.trim().trim_start_matches(form.opening.trim());
+        message.reasoning = thought.trim_start().into();
+        message.content = answer.trim_start().into();
     }
 }
 

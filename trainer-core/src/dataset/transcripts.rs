@@ -1,21 +1,25 @@
 //! Reads conversations to learn from, and keeps their token rows in a temporary file.
 
+mod row;
+
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rllm_gateway::ChatTokenizer;
-use rllm_gateway::internal::row::{Row as Fields, is_blank, lookup, parse_json_text};
-use rllm_gateway::internal::{ChatSelection, Transcript, conversations};
+use rllm_gateway::internal::row::Row as Fields;
+use rllm_gateway::internal::{ChatSelection, Flaw, Transcript, conversations};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use xxhash_rust::xxh3::Xxh3;
 
+use self::row::ConversationRow;
 use super::files::{self, Purpose};
-use super::{format, row};
+use super::format;
 use crate::backend::{Row, Target};
 use crate::config::TrainConfig;
 
@@ -33,7 +37,7 @@ struct StoredRow {
 }
 
 impl Transcripts {
-    /// Reads a dataset, a run's folder or a trace database.
+    /// Reads a dataset, or runs' folders and trace databases.
     pub async fn open(
         source: &str,
         purpose: Purpose,
@@ -42,9 +46,14 @@ impl Transcripts {
     ) -> Result<Self> {
         let open = async {
             let mut reader = Reader::new(source, Arc::clone(config), Arc::clone(tokenizer))?;
-            if let Some(database) = database_in(Path::new(source)) {
-                return tokio::task::spawn_blocking(move || reader.read_database(&database))
-                    .await?;
+            if let Some(databases) = databases_in(source) {
+                let read = move || {
+                    for database in &databases {
+                        reader.read_database(database)?;
+                    }
+                    reader.finish()
+                };
+                return tokio::task::spawn_blocking(read).await?;
             }
             let files = files::find(source, purpose, &config.python.program).await?;
             let read = move || {
@@ -87,6 +96,15 @@ impl Transcripts {
     }
 }
 
+/// Returns `None` unless the source, or each of its parts between commas, has a trace database.
+fn databases_in(source: &str) -> Option<Vec<PathBuf>> {
+    if let Some(database) = database_in(Path::new(source)) {
+        return Some(vec![database]);
+    }
+    let paths = source.split(',').map(|part| Path::new(part.trim()));
+    paths.map(database_in).collect()
+}
+
 /// Returns the trace database that a path is, or that it holds as a run's folder.
 fn database_in(path: &Path) -> Option<PathBuf> {
     if path.join("run.json").is_file() {
@@ -98,163 +116,168 @@ fn database_in(path: &Path) -> Option<PathBuf> {
     (&opening == b"SQLite format 3\0").then(|| path.into())
 }
 
+/// What the user is told once the data is read. Each text follows a count.
+const BELOW_REWARD: &str =
+    "conversations are left out, as they lack a `reward` of `data.min_reward`";
+const TOO_LONG: &str =
+    "conversations are left out, as they pass the model's context or `data.max_prompt_length`";
+const NO_REPLY: &str =
+    "conversations are left out, as they have no message of the assistant's to learn";
+const UNSHOWN_CALLS: &str = "conversations are left out, as they make several calls at once, and \
+                             the model's template can write only one";
+const UNRENDERED: &str = "recorded conversations are left out, as the model cannot be shown them";
+const UNSHOWN_REASONING: &str =
+    "replies are learned without their reasoning, which the model's template does not show";
+const UNSHOWN_TEXT: &str =
+    "replies are learned without the text beside their calls, which the template does not show";
+const EMPTY_REPLY: &str = "replies are empty, and teach the model to say nothing";
+
 struct Reader {
     source: String,
     config: Arc<TrainConfig>,
     tokenizer: Arc<ChatTokenizer>,
-    min_reward: Option<f64>,
     file: BufWriter<File>,
     offsets: Vec<u64>,
+    /// It takes the rows as they were given, since some templates put the date into their tokens.
     hasher: Xxh3,
     trained_tokens: usize,
-    below_reward: usize,
-    too_long: usize,
-    unshown_reasoning: usize,
+    notes: BTreeMap<&'static str, usize>,
 }
 
 impl Reader {
     fn new(source: &str, config: Arc<TrainConfig>, tokenizer: Arc<ChatTokenizer>) -> Result<Self> {
         Ok(Self {
             source: source.into(),
-            min_reward: config.data.min_reward,
             config,
             tokenizer,
             file: BufWriter::new(tempfile::tempfile().context("cannot make a temporary file")?),
             offsets: vec![0],
             hasher: Xxh3::new(),
             trained_tokens: 0,
-            below_reward: 0,
-            too_long: 0,
-            unshown_reasoning: 0,
+            notes: BTreeMap::new(),
         })
     }
 
-    fn read_database(mut self, database: &Path) -> Result<Transcripts> {
+    fn read_database(&mut self, database: &Path) -> Result<()> {
         let selection = ChatSelection {
-            min_reward: self.min_reward,
+            min_reward: self.config.data.min_reward,
             ..ChatSelection::default()
         };
         let counts = conversations(database, &selection, &mut |row| {
             let fields = serde_json::from_value(json!(row))?;
-            self.add(fields)
-                .with_context(|| format!("session {}", row.session_uid))
+            // Unlike a file's row, a recorded call cannot be mended, so it does not stop the run.
+            match self.render(&fields) {
+                Ok(rows) => self.store(&fields, &rows),
+                Err(error) => {
+                    if self.note(UNRENDERED) == 1 {
+                        tracing::warn!("session {}: {error:#}", row.session_uid);
+                    }
+                    Ok(())
+                }
+            }
         })?;
-        tracing::info!("{}: {counts}", self.source);
-        self.finish()
+        tracing::info!("{}: {counts}", database.display());
+        Ok(())
     }
 
     fn add(&mut self, fields: Fields) -> Result<()> {
-        let field = |ours: &str| {
-            let theirs = self
-                .config
-                .data
-                .fields
-                .get(ours)
-                .map_or(ours, String::as_str);
-            lookup(&fields, theirs).filter(|value| !is_blank(value))
-        };
-        if let Some(least) = self.min_reward {
-            let reward = field("reward")
-                .map(structured)
-                .and_then(|reward| reward.as_f64());
-            if reward.is_none_or(|reward| reward < least) {
-                self.below_reward += 1;
-                return Ok(());
-            }
-        }
-
-        let messages = match (
-            field("messages").or(field("conversations")),
-            field("prompt"),
-            field("completion"),
-        ) {
-            (Some(messages), _, _) => messages_in(messages, None)?,
-            (None, Some(prompt), Some(completion)) => {
-                let mut messages = messages_in(prompt, Some("user"))?;
-                messages
-                    .iter_mut()
-                    .for_each(|message| message["weight"] = 0.into());
-                messages.extend(messages_in(completion, Some("assistant"))?);
-                messages
-            }
-            _ => bail!(
-                "a row needs `messages`, or `prompt` and `completion`, but it has only {}",
-                row::field_names(&fields)
-            ),
-        };
-        let tools = field("tools").map(structured).unwrap_or(json!([]));
-        let tools: Vec<Value> = serde_json::from_value(tools).context("`tools` must be a list")?;
-        let variables = field("chat_template_kwargs")
-            .map(structured)
-            .unwrap_or(json!({}));
-        let mut template_variables: Fields =
-            serde_json::from_value(variables).context("`chat_template_kwargs`")?;
-        let sampling = &self.config.sampling;
-        template_variables.extend(sampling.chat_template_kwargs.clone());
-
-        let rendered = self.tokenizer.render_transcript(Transcript {
-            messages: &messages,
-            tools: &tools,
-            template_variables,
-            token_continuation: sampling.token_continuation,
-            keep_thinking: sampling.keep_thinking,
-        })?;
-        ensure!(
-            !rendered.rows.is_empty(),
-            "it has no message of the assistant's to learn"
-        );
-        self.unshown_reasoning += rendered.unshown_reasoning;
-        let stored = rendered.rows.into_iter().map(|row| StoredRow {
-            tokens: row.tokens,
-            replies: row
-                .replies
-                .iter()
-                .map(|it| it.start..it.start + it.length)
-                .collect(),
-        });
-        self.store(&stored.collect::<Vec<_>>())
+        let rows = self.render(&fields)?;
+        self.store(&fields, &rows)
     }
 
-    fn store(&mut self, rows: &[StoredRow]) -> Result<()> {
+    /// Returns how often the note has now been made.
+    fn note(&mut self, text: &'static str) -> usize {
+        let count = self.notes.entry(text).or_default();
+        *count += 1;
+        *count
+    }
+
+    fn leave_out(&mut self, reason: &'static str) -> Result<Vec<StoredRow>> {
+        self.note(reason);
+        Ok(Vec::new())
+    }
+
+    /// A conversation that is left out has no token rows.
+    fn render(&mut self, fields: &Fields) -> Result<Vec<StoredRow>> {
+        let config = Arc::clone(&self.config);
+        let row = ConversationRow {
+            fields,
+            names: &config.data.fields,
+        };
+        if let Some(least) = config.data.min_reward
+            && row.reward().is_none_or(|reward| reward < least)
+        {
+            return self.leave_out(BELOW_REWARD);
+        }
+
+        let mut template_variables = config.sampling.chat_template_kwargs.clone();
+        if template_variables.is_empty() {
+            template_variables = row.template_variables()?;
+        }
+        let rendered = self.tokenizer.render_transcript(Transcript {
+            messages: &row.messages()?,
+            tools: &row.tools()?,
+            template_variables,
+            token_continuation: config.sampling.token_continuation,
+            keep_thinking: config.sampling.keep_thinking,
+        })?;
+
+        let mut rows = Vec::new();
+        for row in rendered.rows {
+            let replies = row.replies.iter().map(|it| it.start..it.start + it.length);
+            rows.push(StoredRow {
+                replies: replies.collect(),
+                tokens: row.tokens,
+            });
+        }
+        if rows.is_empty() {
+            return self.leave_out(NO_REPLY);
+        }
+        if self.is_too_long(&rows) {
+            return self.leave_out(TOO_LONG);
+        }
+        if rendered.flaws.contains(&Flaw::UnshownCalls) {
+            return self.leave_out(UNSHOWN_CALLS);
+        }
+        for flaw in rendered.flaws {
+            self.note(match flaw {
+                Flaw::UnshownCalls => UNSHOWN_CALLS,
+                Flaw::UnshownReasoning => UNSHOWN_REASONING,
+                Flaw::UnshownText => UNSHOWN_TEXT,
+                Flaw::Empty => EMPTY_REPLY,
+            });
+        }
+        Ok(rows)
+    }
+
+    fn is_too_long(&self, rows: &[StoredRow]) -> bool {
         let context = self.tokenizer.model_context().unwrap_or(usize::MAX);
         let longest_prompt = self.config.data.max_prompt_length.unwrap_or(usize::MAX);
         let mut replies = rows.iter().flat_map(|row| &row.replies);
-        let tokens: usize = replies.clone().map(ExactSizeIterator::len).sum();
-        if replies.any(|reply| reply.end > context || reply.start > longest_prompt) {
-            self.too_long += 1;
+        replies.any(|reply| reply.end > context || reply.start > longest_prompt)
+    }
+
+    fn store(&mut self, fields: &Fields, rows: &[StoredRow]) -> Result<()> {
+        if rows.is_empty() {
             return Ok(());
         }
         let text = serde_json::to_vec(rows)?;
         self.file
             .write_all(&text)
             .context("cannot write a temporary file")?;
-        self.hasher.update(&text);
+        self.hasher.update(&serde_json::to_vec(fields)?);
         self.offsets
             .push(self.offsets[self.offsets.len() - 1] + text.len() as u64);
-        self.trained_tokens += tokens;
+        for reply in rows.iter().flat_map(|row| &row.replies) {
+            self.trained_tokens += reply.len();
+        }
         Ok(())
     }
 
     fn finish(self) -> Result<Transcripts> {
         let source = &self.source;
-        let notes = [
-            (
-                self.below_reward,
-                "conversations are left out, as they lack a `reward` of `data.min_reward`",
-            ),
-            (
-                self.too_long,
-                "conversations are left out, as they pass the model's context or `data.max_prompt_length`",
-            ),
-            (
-                self.unshown_reasoning,
-                "replies are learned without their reasoning, which the model's template does not show",
-            ),
-        ];
-        for (count, note) in notes {
-            if count > 0 {
-                tracing::warn!("{source}: {count} {note}");
-            }
+        for (note, count) in &self.notes {
+            tracing::warn!("{source}: {count} {note}");
         }
         let count = self.offsets.len() - 1;
         ensure!(count > 0, "there is none to learn from");
@@ -268,45 +291,4 @@ impl Reader {
             fingerprint: format!("{:032x}", self.hasher.digest128()),
         })
     }
-}
-
-/// A table holds lists, objects and numbers as text.
-fn structured(value: Value) -> Value {
-    let parsed = value
-        .as_str()
-        .and_then(|text| serde_json::from_str(text).ok());
-    parsed.unwrap_or(value)
-}
-
-/// Reads a list of messages, also in ShareGPT's form. Plain text is one message of `role`, if given.
-fn messages_in(value: Value, role: Option<&str>) -> Result<Vec<Value>> {
-    let list = value
-        .as_str()
-        .and_then(parse_json_text)
-        .unwrap_or(value.clone());
-    let is_message = |item: &Value| item["role"].is_string() || item["from"].is_string();
-    match (list, role) {
-        (Value::Array(items), _) if items.iter().all(is_message) && !items.is_empty() => {
-            Ok(items.into_iter().map(from_share_gpt).collect())
-        }
-        (_, Some(role)) => {
-            let text = value
-                .as_str()
-                .map_or_else(|| value.to_string(), String::from);
-            Ok(vec![json!({"role": role, "content": text})])
-        }
-        _ => bail!("`messages` must be a list of messages, each with a `role`"),
-    }
-}
-
-fn from_share_gpt(mut message: Value) -> Value {
-    if message["role"].is_null() {
-        message["role"] = match message["from"].as_str() {
-            Some("human") => "user".into(),
-            Some("gpt") => "assistant".into(),
-            _ => message["from"].take(),
-        };
-        message["content"] = message["value"].take();
-    }
-    message
 }

@@ -30,7 +30,8 @@ impl Conversation {
     }
 }
 
-pub(super) fn read_messages(value: &Value) -> Result<Option<Vec<Value>>> {
+/// Reads a list of messages, or JSON text that holds one. Any other value gives `None`.
+pub fn read_messages(value: &Value) -> Result<Option<Vec<Value>>> {
     match value {
         Value::Array(items) => {
             let messages: Result<_> = items.iter().map(read_message).collect();
@@ -97,7 +98,8 @@ fn read_message(written: &Value) -> Result<Value> {
     Ok(fields.into())
 }
 
-pub(super) fn message(role: &str, content: &Value) -> Value {
+/// Makes a message, in which a number becomes text.
+pub fn message(role: &str, content: &Value) -> Value {
     match content {
         Value::Number(number) => json!({"role": role, "content": number.to_string()}),
         _ => json!({"role": role, "content": content}),
@@ -105,7 +107,7 @@ pub(super) fn message(role: &str, content: &Value) -> Value {
 }
 
 /// Reads Alpaca's `history`, which is a list of questions paired with their answers.
-pub(super) fn read_history(history: &Value) -> Option<Vec<Value>> {
+pub fn read_history(history: &Value) -> Option<Vec<Value>> {
     let parsed = history.as_str().and_then(parse_json_text);
     let mut messages = Vec::new();
     for pair in parsed.as_ref().unwrap_or(history).as_array()? {
