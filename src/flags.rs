@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::{Arg, Args, Parser, Subcommand};
 use rllm_trainer_core::TrainConfig;
-use rllm_trainer_core::config::{BackendKind, ConfigBuilder};
+use rllm_trainer_core::config::{BackendKind, ConfigBuilder, Objective};
 
 use crate::run_defaults;
 use crate::serve::Serve;
@@ -227,12 +227,13 @@ settings! {
 
 impl Settings {
     /// Builds a run's config. With `--resume`, the settings that the run saved lie under the rest.
+    /// If the model is from an earlier run, so does the way in which that rendered its prompts.
     pub fn resolve(&self) -> Result<TrainConfig> {
         let given = self.apply_to(TrainConfig::builder())?;
-        let saved = if given.resume {
-            given.saved_settings()
-        } else {
-            None
+        let rendering = run_defaults::for_rendering(&given.model.name)?;
+        let saved = match given.saved_settings() {
+            Some(file) if given.resume => Some(file),
+            _ => rendering.as_ref().map(|file| file.path().to_owned()),
         };
         let base = || match &saved {
             Some(file) => TrainConfig::builder().file(file),
@@ -283,19 +284,24 @@ impl Settings {
     }
 
     /// Makes these the settings of a supervised run.
-    pub fn for_sft(mut self) -> Result<Self> {
-        if let Some(name) = self
-            .names()
-            .into_iter()
-            .find(|name| UNUSED_BY_SFT.contains(name))
+    pub fn for_sft(mut self) -> Self {
+        self.overrides.push("objective=sft".into());
+        self
+    }
+
+    /// Builds a training run's config. A file or a resumed run may make it a supervised one too.
+    pub fn resolve_for_training(&self) -> Result<TrainConfig> {
+        let config = self.resolve()?;
+        let mut names = self.names().into_iter();
+        if config.objective == Objective::Sft
+            && let Some(name) = names.find(|name| UNUSED_BY_SFT.contains(name))
         {
             bail!(
-                "sft samples nothing, so --{} would have no effect",
+                "this is a run of sft, which samples nothing, so --{} would have no effect",
                 name.replace('_', "-")
             );
         }
-        self.overrides.push("objective=sft".into());
-        Ok(self)
+        Ok(config)
     }
 
     /// Takes --base-url out, if it means an OpenAI-compatible endpoint and not a Tinker server.

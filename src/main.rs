@@ -64,7 +64,7 @@ async fn run(cli: Cli, terminal: &Arc<Terminal>) -> Result<u8> {
         CliCommand::Demo(settings) => {
             reporting(settings.based_on(demo::unpack()?), terminal, train).await
         }
-        CliCommand::Sft(settings) => reporting(settings.for_sft()?, terminal, train).await,
+        CliCommand::Sft(settings) => reporting(settings.for_sft(), terminal, train).await,
         CliCommand::Check(settings) => reporting(*settings, terminal, check).await,
         CliCommand::Eval(settings) => reporting(*settings, terminal, evaluate).await,
         CliCommand::View(view) => {
@@ -107,7 +107,7 @@ async fn reporting(
 }
 
 async fn train(settings: Settings, terminal: &Arc<Terminal>) -> Result<Outcome> {
-    let config = settings.resolve()?;
+    let config = settings.resolve_for_training()?;
     let trainer = build_trainer(config.clone(), terminal).await?;
     let summary = trainer.train(&Backends).await?;
     terminal.summarize_training(&summary, &config);

@@ -1,4 +1,4 @@
-//! Takes from a run's saved settings what `eval` and `serve` need to treat its model as it did.
+//! Takes from a run's saved settings what other commands need to treat its model as it did.
 
 use std::io::Write;
 use std::path::Path;
@@ -24,13 +24,13 @@ fn as_file(settings: &Value) -> Result<Option<NamedTempFile>> {
     Ok(Some(file))
 }
 
-/// Returns a settings file to lie under `given`, if that lacks an agent, an evaluator or tasks.
+/// Returns a settings file to lie under `given`, with the agent, evaluator or tasks that it lacks.
 pub(crate) fn for_eval(given: &TrainConfig) -> Result<Option<NamedTempFile>> {
     let can_score = given.evaluator.is_some()
         || given.group_evaluator.is_some()
         || given.workflow.trust_agent_rewards;
     if given.agent.is_some() && can_score && given.data.val.is_some() {
-        return Ok(None);
+        return for_rendering(&given.model.name);
     }
     let Some(mut saved) = saved_settings(&given.model.name)? else {
         return Ok(None);
@@ -57,8 +57,7 @@ pub(crate) fn for_eval(given: &TrainConfig) -> Result<Option<NamedTempFile>> {
 }
 
 /// Returns a settings file with how the run that `model` is from rendered its prompts.
-#[cfg(feature = "local")]
-pub(crate) fn for_serving(model: &str) -> Result<Option<NamedTempFile>> {
+pub(crate) fn for_rendering(model: &str) -> Result<Option<NamedTempFile>> {
     let Some(mut saved) = saved_settings(model)? else {
         return Ok(None);
     };

@@ -81,10 +81,8 @@ impl Serve {
                 );
                 policy.token_continuation = config.sampling.token_continuation;
                 policy.keep_thinking = config.sampling.keep_thinking;
-                server.with_routes(
-                    chat::routes(policy, key.as_deref(), config.sampling.chat_template_kwargs)
-                        .await?,
-                )
+                policy.default_template_variables = config.sampling.chat_template_kwargs;
+                server.with_routes(chat::routes(policy, key.as_deref()).await?)
             }
             Err(error) => {
                 tracing::warn!("only Tinker's clients can be served: {error:#}");
@@ -97,7 +95,7 @@ impl Serve {
     }
 
     fn backend_config(&self) -> Result<rllm_trainer_core::TrainConfig> {
-        let defaults = crate::run_defaults::for_serving(&self.model)?;
+        let defaults = crate::run_defaults::for_rendering(&self.model)?;
         let mut builder = rllm_trainer_core::TrainConfig::builder();
         if let Some(defaults) = &defaults {
             builder = builder.file(defaults.path());

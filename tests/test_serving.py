@@ -5,6 +5,7 @@ import httpx
 import openai
 import pytest
 from harness import Run
+from real_templates import make_tokenizer, save_model, source
 from tinker_servers import TinkerServer
 
 
@@ -32,6 +33,12 @@ def test_clients_get_the_trained_model_with_their_own_settings(run, tasks, tmp_p
     response = client.responses.create(model="any", input=trace["messages"], max_output_tokens=8, temperature=0)
     later = client.responses.create(model="any", input="More", previous_response_id=response.id, max_output_tokens=1)
     assert response.output_text == text and later.usage.input_tokens > response.usage.total_tokens
+    unstored = client.responses.create(
+        model="any", input="More", previous_response_id=response.id, max_output_tokens=1, store=False
+    )
+    history = [*trace["messages"], {"role": "assistant", "content": text}, {"role": "user", "content": "More"}]
+    resent = client.responses.create(model="any", input=history, max_output_tokens=1)
+    assert unstored.usage.input_tokens == resent.usage.input_tokens == later.usage.input_tokens
     message = httpx.post(f"{server.url}/v1/messages", json=request, headers={"x-api-key": "tml-k"}).json()
     assert anthropic.types.Message(**message).content[0].text == text
 
@@ -50,3 +57,21 @@ def test_eval_takes_the_runs_agent_evaluator_and_tasks(run, tasks, tmp_path):
     assert again.series("val/reward_mean") == run.series("val/reward_mean")
     other = Run(tmp_path / "other").train("eval", model=run.checkpoint(1), evaluator="echo 7")
     assert (other.series("val/reward_mean"), other.series("val/episodes")) == ([7], [10])
+
+
+def test_what_goes_on_from_a_run_renders_prompts_as_it_did(run, tasks, tmp_path):
+    model = save_model(make_tokenizer(source("qwen3")), tmp_path / "model")
+    run.train("sampling.chat_template_kwargs.enable_thinking=false", model=model)
+    later = Run(tmp_path / "later", **run.flags).train(model=run.output)
+    scored = Run(tmp_path / "scored", **run.flags).evaluate(model=run.output, val_dataset=tasks)
+    for trace in [*later.traces().values(), *scored.traces().values()]:
+        assert trace["metadata"]["chat_template_kwargs"] == {"enable_thinking": False}
+
+    server = TinkerServer(run.output, tmp_path / "served")
+
+    def prompt(**fields):
+        request = {"messages": trace["messages"], "max_tokens": 1, "return_token_ids": True, **fields}
+        return httpx.post(f"{server.url}/v1/chat/completions", json=request).json()["prompt_token_ids"]
+
+    assert prompt() == trace["prompt_token_ids"]
+    assert prompt(reasoning_effort="high") == prompt(chat_template_kwargs={"enable_thinking": True}) != prompt()

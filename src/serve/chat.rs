@@ -24,16 +24,10 @@ struct Chat {
     client: reqwest::Client,
     /// The key that clients must send.
     key: Option<KeyDigest>,
-    /// What the chat template was given in training. A request's own values win.
-    template_variables: Map<String, Value>,
 }
 
 /// Returns the routes under `/v1`.
-pub(super) async fn routes(
-    policy: Policy,
-    key: Option<&str>,
-    template_variables: Map<String, Value>,
-) -> Result<Router> {
+pub(super) async fn routes(policy: Policy, key: Option<&str>) -> Result<Router> {
     let gateway_key = new_key();
     let mut settings = GatewayConfig::default();
     settings.port = 0;
@@ -48,7 +42,6 @@ pub(super) async fn routes(
         gateway_key,
         client: reqwest::Client::builder().no_proxy().build()?,
         key: key.map(digest),
-        template_variables,
     };
     Ok(Router::new()
         .route("/v1/{*rest}", any(answer))
@@ -61,27 +54,17 @@ async fn answer(
     method: Method,
     uri: Uri,
     mut headers: HeaderMap,
-    mut body: Bytes,
+    body: Bytes,
 ) -> Response {
     if let Some(refusal) = chat.refusal(&headers) {
         return refusal;
     }
-    // A call that names an earlier response is found by that id, and only outside any session.
-    let mut session = String::new();
-    if let Ok(mut request) = serde_json::from_slice::<Map<String, Value>>(&body) {
-        if !request.contains_key("input") || request.get("store") == Some(&Value::Bool(false)) {
-            session = format!("/sessions/{:016x}", opening_hash(&request));
+    let session = match serde_json::from_slice(&body) {
+        Ok(request) if !refers_to_response(&request) => {
+            format!("/sessions/{:016x}", opening_hash(&request))
         }
-        if !chat.template_variables.is_empty() && !request.contains_key("prompt") {
-            let own = request
-                .get("chat_template_kwargs")
-                .and_then(Value::as_object);
-            let mut variables = chat.template_variables.clone();
-            variables.extend(own.cloned().unwrap_or_default());
-            request.insert("chat_template_kwargs".into(), variables.into());
-            body = Value::from(request).to_string().into();
-        }
-    }
+        _ => String::new(),
+    };
 
     for name in [
         "host",
@@ -102,6 +85,14 @@ async fn answer(
         Ok(response) => axum::http::Response::from(response).map(Body::new),
         Err(error) => refuse(StatusCode::BAD_GATEWAY, &error.to_string()),
     }
+}
+
+/// A call that names no session may refer to a response of any session, and goes on in that one.
+fn refers_to_response(request: &Map<String, Value>) -> bool {
+    let previous = request.get("previous_response_id");
+    let items = request.get("input").and_then(Value::as_array);
+    let is_reference = |item: &Value| item["type"] == "item_reference";
+    previous.is_some_and(Value::is_string) || items.is_some_and(|it| it.iter().any(is_reference))
 }
 
 /// Calls that open alike share a session, so that a later turn finds the ids of the one before.

@@ -120,7 +120,8 @@ impl Generator {
         let policy = Arc::clone(policy);
         let job = move || {
             let overrides = policy.overrides(&session.settings());
-            let request = Request::parse(body, &overrides, &policy.tokenizer)?;
+            let mut request = Request::parse(body, &overrides, &policy.tokenizer)?;
+            request.default_to(&policy.default_template_variables);
             let prompt = prompt::build(&policy, &request, &store, &session.uid)?;
             Ok((request, prompt))
         };

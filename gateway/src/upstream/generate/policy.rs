@@ -26,6 +26,9 @@ pub struct Policy {
     /// Whether to continue a call's ids even where the template would drop earlier thinking.
     /// Otherwise such a turn is rendered afresh.
     pub keep_thinking: bool,
+    /// The chat template gets each of these variables, unless the request has set it.
+    #[doc(hidden)]
+    pub default_template_variables: Map<String, Value>,
     pub(crate) registrant: Option<Registrant>,
     /// The model that answers in place of `model`, once a worker has refused that name.
     pub(crate) stand_in: Arc<OnceLock<String>>,
@@ -52,6 +55,7 @@ impl Policy {
             max_prompt_length: None,
             token_continuation: true,
             keep_thinking: true,
+            default_template_variables: Map::new(),
             registrant: None,
             stand_in: Arc::default(),
         }

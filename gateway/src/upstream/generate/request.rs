@@ -118,6 +118,17 @@ impl Request {
         }
     }
 
+    /// Adds the template variables that the request has not set.
+    pub fn default_to(&mut self, defaults: &Map<String, Value>) {
+        let Input::Chat(conversation) = &mut self.input else {
+            return;
+        };
+        for (name, value) in defaults {
+            let variable = conversation.template_variables.entry(name);
+            variable.or_insert_with(|| value.clone());
+        }
+    }
+
     /// `translated` stands in for the `messages` field.
     fn from_fields(
         route: CompletionRoute,
