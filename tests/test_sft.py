@@ -1,6 +1,5 @@
 """`rllm-train sft` learns just the assistant's tokens, rendered as the gateway renders them."""
 
-import json
 import os
 import signal
 
@@ -8,10 +7,11 @@ import pytest
 import reference
 import torch
 from harness import Run, export, write_jsonl
-from real_templates import as_sampled, make_tokenizer, source
+from real_templates import as_sampled, make_tokenizer, save_model, source
 from remote_runs import assert_same_weights
+from services import serve
 from test_reply_formats import ARGUMENTS, MORE, NAMES, OPENING, RESULT, TOOLS, ask, calling, with_thought
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+from transformers import AutoTokenizer
 
 SOME_TEMPLATES = ["qwen3", "llama3_1", "glm4moe", "gptoss", "gemma4", "qwen3_5_think"]
 
@@ -89,13 +89,9 @@ def test_a_recorded_model_is_learned_in_the_ids_that_it_sampled(scripted, tmp_pa
     first.pop("reasoning_content", None)
     ask(gateway, "s", [*OPENING, first, {**RESULT, "tool_call_id": first["tool_calls"][0]["id"]}], stream=False)
 
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = AutoModelForCausalLM.from_config(
-        Qwen2Config(vocab_size=len(tokenizer), num_hidden_layers=1, initializer_range=0.5, **sizes)
-    )
-    model.save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "model")
-    run = Run(tmp_path / "run", model=tmp_path / "model", train_dataset=gateway.folder / "traces.db").fine_tune()
+    folder = save_model(tokenizer, tmp_path / "model")
+    model = reference.load(folder)
+    run = Run(tmp_path / "run", model=folder, train_dataset=gateway.folder / "traces.db").fine_tune()
     traces = gateway.traces("s")
     assert run.series("tokens/trained") == [sum(len(trace["completion_token_ids"]) for trace in traces)]
     assert run.series("loss") == [pytest.approx(mean_loss(model, traces).item(), rel=1e-5)]
@@ -177,20 +173,50 @@ def test_trl_reads_the_export(scripted, tiny_model, tmp_path):
     assert worker.tokenizer.decode(trainer.train_dataset[0]["input_ids"]).strip() == recorded
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "42"}]},
-        {"prompt": "Q", "completion": 42},
-        {
-            "messages": json.dumps([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "42"}]),
-            "tools": "",
-        },
-    ],
-)
-def test_other_forms_of_a_conversation(run, tmp_path, row):
-    run.fine_tune(train_dataset=write_jsonl(tmp_path / "rows.jsonl", [row]), batch_size=1)
-    assert run.series("tokens/trained") == [len(AutoTokenizer.from_pretrained(run.flags["model"]).encode("42")) + 1]
+def test_the_export_keeps_thinking_settings_and_joins_a_prefill(scripted):
+    gateway, _ = scripted(["Plain", " blue"])
+    gateway.chat("plain", OPENING, reasoning_effort="none")
+    gateway.chat("prefilled", [*OPENING, {"role": "assistant", "content": "It is"}])
+    plain, prefilled = export(gateway.folder / "traces.db", "--format=chat")
+    assert plain["chat_template_kwargs"] == {"enable_thinking": False}
+    assert prefilled["messages"] == [*OPENING, {"role": "assistant", "content": "It is blue"}]
+
+
+def test_a_recorded_picture_or_a_torn_log_costs_only_its_own_conversation(run, tmp_path):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    rows = [{"prompt": [{"role": "user", "content": content}]} for content in ("Hi", [picture], "Hello")]
+
+    def hosted(messages, **_):
+        reason = "content_filter" if messages[0]["content"] == "Hello" else "stop"
+        return {"choices": [{"index": 0, "message": {"role": "assistant", "content": "42"}, "finish_reason": reason}]}
+
+    flags = {"agent": "chat", "evaluator": "echo 1", "val_dataset": write_jsonl(tmp_path / "rows.jsonl", rows)}
+    with serve(hosted) as url:
+        recorded = Run(tmp_path / "hosted", model="hosted", base_url=f"{url}/v1", **flags).evaluate()
+    with (recorded.output / "episodes/step-0.jsonl").open("a") as log:
+        log.write('{"id": "unfini')
+    notes = run.fine_tune(train_dataset=f"{recorded.output},{recorded.output}").result.stderr
+    assert "2 recorded conversations are left out" in notes and "takes text only" in notes
+    assert "1 more have no whole chat reply" in notes and "2 conversations have" in notes
+
+
+def test_a_resume_on_another_day_keeps_its_place(transcripts, run, tmp_path):
+    """This template writes the date into each prompt, and these two zones never have the same one."""
+    model = save_model(make_tokenizer(source("llama3_2")), tmp_path / "model")
+    run.fine_tune(model=model, max_steps=None, env={"TZ": "AAA-13"})
+    Run(run.output).train("--resume", env={"TZ": "AAA12"})
+    assert run.series("step") == [1, 2, 3]
+
+
+def test_a_run_that_diverges_fails(transcripts, run):
+    flags = dict.fromkeys(["agent", "evaluator", "group_size", "max_tokens"]) | {"lora_rank": "null", "max_steps": 20}
+    result = run.attempt("sft", "training.max_grad_norm=null", "training.weight_decay=1", lr=1000, **flags)
+    assert result.returncode == 1 and "has diverged" in result.stderr
+
+
+def test_an_agent_is_refused_by_a_resumed_sft(transcripts, run):
+    run.fine_tune()
+    assert "--agent would have no effect" in Run(run.output).attempt("--resume", agent="chat").stderr
 
 
 @pytest.mark.parametrize(
@@ -199,6 +225,8 @@ def test_other_forms_of_a_conversation(run, tmp_path, row):
         ({"question": "Q"}, {}, "line 1: a row needs `messages`"),
         ({"messages": conversation(1)[:3]}, {}, "no message of the assistant's"),
         ({"messages": [{"role": "robot", "content": ""}]}, {}, "message 0: its `role`"),
+        ({"prompt": [{"role": "user", "content": "Q"}, {"content": "?"}], "completion": "A"}, {}, "needs a `role`"),
+        ({"messages": [{"role": "assistant", "tool_calls": "f(1)"}]}, {}, "must be a list of objects"),
         ({"messages": conversation(3000)}, {}, "pass the model's context"),
         ({"messages": conversation(1)}, {"min_reward": 1}, "none to learn from"),
         ({"messages": conversation(1)}, {"agent": "chat"}, "--agent would have no effect"),

@@ -107,6 +107,10 @@ impl SupervisedRun {
     pub async fn train(mut self) -> Result<Summary> {
         let trackers = Trackers::start(&self.config, &self.folder);
         let outcome = self.steps().await;
+        if self.config.training.lr == 0.0 {
+            let verdict = "The weights did not change, since the learning rate is 0";
+            self.summary.nothing_learned = Some(verdict.into());
+        }
         let saved = self.saver.save_after(&outcome, &self.position).await;
         self.backend.backend.close().await;
         trackers.finish(&outcome).await;
@@ -157,6 +161,11 @@ impl SupervisedRun {
         self.progress.phase(Phase::Update, 0, 0);
         let mut metrics = Metrics::for_step(step);
         sft::train(&self.backend, rows, adam, &mut metrics).await?;
+        // Every later step would be skipped too, since only a step can change the weights.
+        ensure!(
+            metrics.get("loss").is_some_and(f64::is_finite),
+            "the loss of step {step} is not finite, so training has diverged; lower --lr"
+        );
         self.position.step = step;
         self.position.source.tasks_drawn += count;
         self.summary.step = step;
