@@ -96,3 +96,12 @@ def test_what_is_left_out_or_not_shown_is_counted(learn):
     assert "2 conversations are left out, as they have no message of the assistant's" in notes
     assert "1 replies are learned without the text beside" in notes and "1 replies are empty" in notes
     assert "several calls" not in learn("qwen3", *rows).result.stderr
+
+
+def test_rewards_are_read_as_a_spreadsheet_writes_them(tiny_model, tmp_path):
+    table = tmp_path / "rows.csv"
+    table.write_text("prompt;completion;reward\nA;a;0,75\nB;b;0,25\nC;c;TRUE\nD;d;\n")
+    run = Run(tmp_path / "run", model=tiny_model(), train_dataset=table, min_reward=0.5)
+    assert run.fine_tune().series("rows/total") == [2]
+    table.write_text("prompt,completion,reward\nA,a,high\n")
+    assert "line 2: its `reward`, `high`, is no number" in run.attempt("sft", output=tmp_path / "other").stderr

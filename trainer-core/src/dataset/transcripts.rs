@@ -205,7 +205,7 @@ impl Reader {
             names: &config.data.fields,
         };
         if let Some(least) = config.data.min_reward
-            && row.reward().is_none_or(|reward| reward < least)
+            && row.reward()?.is_none_or(|reward| reward < least)
         {
             return self.leave_out(BELOW_REWARD);
         }

@@ -30,7 +30,7 @@ pub(super) fn read(input: &Input, config: &DataConfig, sink: &mut Sink) -> Resul
 
     let mut references = BTreeMap::new();
     for (column, name) in table.header.iter().enumerate() {
-        if holds_references(name, config) {
+        if holds_numbers(name, config) {
             references.insert(column, NumberColumn::new(table.layout.separator));
         }
     }
@@ -70,9 +70,12 @@ pub(super) fn read(input: &Input, config: &DataConfig, sink: &mut Sink) -> Resul
     Ok(())
 }
 
-fn holds_references(column_name: &str, config: &DataConfig) -> bool {
+/// Whether the column holds references or rewards, whose numbers follow the file's locale.
+fn holds_numbers(column_name: &str, config: &DataConfig) -> bool {
     let last_name = column_name.rsplit('.').next().unwrap_or(column_name);
+    let reward = config.fields.get("reward").map_or("reward", String::as_str);
     is_same_name(column_name, "output")
+        || config.min_reward.is_some() && is_same_name(column_name, reward)
         || REFERENCE_FIELDS
             .iter()
             .any(|ours| match config.fields.get(*ours) {

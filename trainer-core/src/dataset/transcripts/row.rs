@@ -8,7 +8,7 @@ use rllm_gateway::internal::row::{
 };
 use serde_json::{Value, json};
 
-use crate::dataset::row::field_names;
+use crate::dataset::row::{field_names, quoted};
 
 /// A row, with the names that `data.fields` gives its fields.
 pub(super) struct ConversationRow<'a> {
@@ -17,8 +17,19 @@ pub(super) struct ConversationRow<'a> {
 }
 
 impl ConversationRow<'_> {
-    pub fn reward(&self) -> Option<f64> {
-        structured(self.filled("reward")?).as_f64()
+    pub fn reward(&self) -> Result<Option<f64>> {
+        let Some(written) = self.filled("reward") else {
+            return Ok(None);
+        };
+        let reward = match as_text(&written).trim().to_lowercase().as_str() {
+            "true" => Some(1.0),
+            "false" => Some(0.0),
+            text => text.parse().ok(),
+        };
+        let reward: f64 = reward.with_context(|| {
+            format!("its `reward`, {}, is no number", quoted(&as_text(&written)))
+        })?;
+        Ok(Some(reward).filter(|reward| !reward.is_nan()))
     }
 
     pub fn messages(&self) -> Result<Vec<Value>> {
