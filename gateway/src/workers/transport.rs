@@ -53,7 +53,12 @@ impl Worker {
 
     /// Posts a request whose status is its whole answer.
     pub async fn command(&self, url: &str, body: Value) -> Result<(), ApiError> {
-        self.post(url, body.to_string()).await?.whole().await?;
+        let mut request =
+            self.build_request(Method::POST, url, Some(JSON), body.to_string().into())?;
+        // After an error, vLLM hangs up without a word, so the next command could be lost on this connection.
+        let close = HeaderValue::from_static("close");
+        request.headers_mut().insert(header::CONNECTION, close);
+        self.exchange(request).await?.whole().await?;
         Ok(())
     }
 
@@ -77,6 +82,10 @@ impl Worker {
         body: Bytes,
     ) -> Result<Incoming, ApiError> {
         let request = self.build_request(method, url, content_type, body)?;
+        self.exchange(request).await
+    }
+
+    async fn exchange(&self, request: http::Request<Full<Bytes>>) -> Result<Incoming, ApiError> {
         let mut silence = Box::pin(tokio::time::sleep(self.timeout));
         let response = tokio::select! {
             biased;
