@@ -87,7 +87,7 @@ interop: build $(TEST_TOOLS) $(LLAMA_CPP) $(INTEROP_PACKAGES) $(SKYRL) $(FRAMEWO
 	$(ONLY_LOOPBACK_AS_ROOT) $(PYTEST) tests/interop/test_podman.py
 
 # Installs the last commit outside the checkout, in each way that the README gives.
-test-install: wheel-lite wheel
+test-install: build wheel-lite wheel
 	LIBTORCH="$(LIBTORCH)" $(PYTEST) tests/install
 
 # For example: make fuzz FUZZ_SECONDS=600 FUZZ_TARGETS="json sse"

@@ -41,7 +41,7 @@ def assert_trains_from_python(folder, *arguments):
 
 
 def test_the_small_wheel_trains_remotely_without_libtorch(tiny_model, tmp_path):
-    subprocess.run(["make", "build"], cwd=ROOT, check=True)
+    # The server is the checkout's own command, which building the wheels must leave working.
     server = TinkerServer(tiny_model(), tmp_path / "served")
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     wheel = max(ROOT.glob("dist/rllm_train_lite-*.whl"), key=os.path.getmtime)
@@ -70,8 +70,6 @@ def test_pip(source, tiny_model, tmp_path):
 
 def test_cargo_gives_the_gateway_and_the_remote_trainer_without_libtorch(tiny_model, tmp_path):
     variables = {name: value for name, value in BUILD.items() if name != "LIBTORCH"}
-    # A wheel's build leaves commands that look for libtorch in site-packages.
-    subprocess.run(["make", "build"], cwd=ROOT, check=True)
     server = TinkerServer(tiny_model(), tmp_path / "served")
     install = [
         "cargo",
