@@ -10,5 +10,6 @@ data:
 sampling:
   val_temperature: 0
 training:
+  val_before_train: true
   val_freq: 0
   lr_schedule: linear

@@ -145,9 +145,9 @@ impl Evidence {
             return Finding::fine("rewards", text);
         }
 
-        let vary_rewards = "check the evaluator on a right and a wrong answer; then use tasks that \
-                            the model sometimes solves, a reward for partial progress, or a larger \
-                            --group-size";
+        let vary_rewards = "check the evaluator on a right and a wrong answer; then use a warm \
+                            start with `rllm-train sft`, tasks that the model sometimes solves, a \
+                            reward for partial progress, or a larger --group-size";
         if config.algorithm.length_penalty_start.is_some() && self.has_signal() {
             let text = format!("{text}, so the model learns only from the length penalty");
             return Finding::warning("rewards", text, vary_rewards);
