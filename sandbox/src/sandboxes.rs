@@ -64,7 +64,10 @@ impl Sandboxes {
             view: Mutex::new(view),
             mounts: Mutex::default(),
             images: Images::new(),
-            pyenv_version: pyenv_version().filter(|_| !matches!(kind, Kind::Container(_))),
+            pyenv_version: match kind {
+                Kind::Container(_) => None,
+                _ => pyenv_version(),
+            },
             run: Mutex::default(),
             leftovers_removed: OnceCell::new(),
             client: reqwest::Client::builder()

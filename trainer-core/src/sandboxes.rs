@@ -109,17 +109,15 @@ impl RunSandboxes {
             .folders
             .iter()
             .find_map(|folder| self.sandboxes.hidden_in(folder));
-        let shown = self
-            .sandboxes
-            .conflict()
-            .filter(|_| self.sandboxes.kind() != Kind::Folder);
         if let Some(path) = copied {
             bail!(
                 "`sandbox.template` holds {}, which the agent must not see",
                 path.display()
             );
         }
-        if let Some(path) = shown {
+        if self.sandboxes.kind() != Kind::Folder
+            && let Some(path) = self.sandboxes.conflict()
+        {
             bail!(
                 "the sandbox would show {}, which the agent must not see: it is a dataset, an \
                  evaluator's own, the home folder or the temporary one",

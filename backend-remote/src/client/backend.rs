@@ -115,7 +115,8 @@ impl RemoteBackend {
 
         // The protocol wants a loss even for a forward pass.
         let LossSpec { name, mut config } = match loss {
-            // This engine divides a row's cross-entropy by the sum of its weights, which undoes any scale.
+            // This engine divides a row's cross-entropy by the sum of its weights, which undoes
+            // any scale.
             Some(Loss::CrossEntropy) if self.averages_loss() => data::cross_entropy_as_cispo(),
             Some(loss) => data::loss(loss, server.rules.kind)?,
             None => data::loss(Loss::ImportanceSampling, ServerKind::Tinker)?,

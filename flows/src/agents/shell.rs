@@ -35,11 +35,9 @@ impl Shell {
     async fn run_tool(&self, function: &Value, sandbox: &Sandbox) -> String {
         let arguments = function["arguments"].as_str().unwrap_or_default();
         let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
-        let Some(script) = arguments["command"]
-            .as_str()
-            .filter(|_| function["name"] == "shell")
-        else {
-            return "Error: call `shell` with a `command`".into();
+        let script = match arguments["command"].as_str() {
+            Some(script) if function["name"] == "shell" => script,
+            _ => return "Error: call `shell` with a `command`".into(),
         };
         let mut command = Command::shell(script);
         command.variables = variables::in_sandbox(sandbox, variables::withheld());

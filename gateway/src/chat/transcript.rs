@@ -1,6 +1,6 @@
 //! Renders a finished conversation into the ids that its calls would have had, had the model made them.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::ChatTokenizer;
@@ -161,7 +161,8 @@ impl ChatTokenizer {
         parent: Option<Parent>,
         transcript: &Transcript,
     ) -> Result<Vec<u32>> {
-        if let Some(mut parent) = parent.filter(|_| transcript.token_continuation)
+        if transcript.token_continuation
+            && let Some(mut parent) = parent
             && let Ok(bridge) = self.bridge(conversation, parent.index, prompt)
             && parent
                 .ids
@@ -221,10 +222,10 @@ impl ChatTokenizer {
             reasoning: String::new(),
             ..reply.clone()
         })?;
-        let answer = unthinking
-            .strip_prefix(before)
-            .filter(|_| opening.len() <= LONGEST_OPENING_BYTES);
-        let answer = answer.context("the chat template does not show it after its own prompt")?;
+        let answer = match unthinking.strip_prefix(before) {
+            Some(answer) if opening.len() <= LONGEST_OPENING_BYTES => answer,
+            _ => bail!("the chat template does not show it after its own prompt"),
+        };
 
         let format = &self.format.reply;
         let tail = &prompt

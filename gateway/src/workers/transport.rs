@@ -55,7 +55,8 @@ impl Worker {
     pub async fn command(&self, url: &str, body: Value) -> Result<(), ApiError> {
         let mut request =
             self.build_request(Method::POST, url, Some(JSON), body.to_string().into())?;
-        // After an error, vLLM hangs up without a word, so the next command could be lost on this connection.
+        // After an error, vLLM hangs up without a word, so the next command could be lost on this
+        // connection.
         let close = HeaderValue::from_static("close");
         request.headers_mut().insert(header::CONNECTION, close);
         self.exchange(request).await?.whole().await?;
