@@ -55,8 +55,18 @@ impl Resolved {
         Ok(resolved)
     }
 
+    /// Announces the run's weights, and begins its folder with them and with its settings.
+    pub(crate) fn begin_run(
+        &self,
+        folder: &mut RunFolder,
+        resumed_step: Option<usize>,
+    ) -> Result<()> {
+        self.announce();
+        folder.begin_start(&self.files_to_keep()?, &self.settings(), resumed_step)
+    }
+
     /// Says what a run starts from, if that is more than a plain model.
-    pub(crate) fn announce(&self) {
+    fn announce(&self) {
         let name = &self.name;
         let model = &self.config.model;
         let Some(start) = &model.start else {
@@ -154,7 +164,7 @@ impl Resolved {
     }
 
     /// Lists what a run must keep, to start from the same weights again when it is resumed.
-    pub(crate) fn files_to_keep(&self) -> Result<Vec<KeptFile>> {
+    fn files_to_keep(&self) -> Result<Vec<KeptFile>> {
         let Some(folder) = &self.config.model.start else {
             return Ok(Vec::new());
         };

@@ -181,13 +181,8 @@ impl AgentTrainer {
             is_for_training: true,
         };
         let (backend, inference) = Inference::open(setup).await?;
-        resolved.announce();
         let resumed_step = checkpoint.is_some().then_some(position.step);
-        folder.begin_start(
-            &resolved.files_to_keep()?,
-            &resolved.settings(),
-            resumed_step,
-        )?;
+        resolved.begin_run(&mut folder, resumed_step)?;
         for dataset in source.dataset().into_iter().chain(&val) {
             dataset.log_summary();
         }

@@ -66,13 +66,8 @@ impl AgentTrainer {
         let mut opening = TrainConfig::clone(&config);
         opening.resume = checkpoint.is_some();
         let backend: Arc<dyn Backend> = provider.open(&opening, start).await?.into();
-        resolved.announce();
         let resumed_step = checkpoint.is_some().then_some(position.step);
-        folder.begin_start(
-            &resolved.files_to_keep()?,
-            &resolved.settings(),
-            resumed_step,
-        )?;
+        resolved.begin_run(&mut folder, resumed_step)?;
         folder.confirm_start();
 
         let folder = Arc::new(folder);
