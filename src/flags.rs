@@ -230,12 +230,16 @@ impl Settings {
     /// If the model is from an earlier run, so does the way in which that rendered its prompts.
     pub fn resolve(&self) -> Result<TrainConfig> {
         let given = self.apply_to(TrainConfig::builder())?;
-        let rendering = run_defaults::for_rendering(&given.model.name)?;
-        let saved = match given.saved_settings() {
-            Some(file) if given.resume => Some(file),
-            _ => rendering.as_ref().map(|file| file.path().to_owned()),
+        let mut saved = None;
+        if given.resume {
+            saved = given.saved_settings();
+        }
+        let rendering = match saved {
+            Some(_) => None,
+            None => run_defaults::for_rendering(&given.model.name)?,
         };
-        let base = || match &saved {
+        let base_file = saved.as_deref().or(rendering.as_ref().map(|it| it.path()));
+        let base = || match base_file {
             Some(file) => TrainConfig::builder().file(file),
             None => TrainConfig::builder(),
         };
