@@ -193,8 +193,8 @@ def test_a_recorded_picture_or_a_torn_log_costs_only_its_own_conversation(run, t
     flags = {"agent": "chat", "evaluator": "echo 1", "val_dataset": write_jsonl(tmp_path / "rows.jsonl", rows)}
     with serve(hosted) as url:
         recorded = Run(tmp_path / "hosted", model="hosted", base_url=f"{url}/v1", **flags).evaluate()
-    with (recorded.output / "episodes/step-0.jsonl").open("a") as log:
-        log.write('{"id": "unfini')
+    log = recorded.output / "episodes/step-0.jsonl"
+    log.write_text("\n" + log.read_text() + '{"id": "unfini')
     notes = run.fine_tune(train_dataset=f"{recorded.output},{recorded.output}").result.stderr
     assert "2 recorded conversations are left out" in notes and "takes text only" in notes
     assert "1 more have no whole chat reply" in notes and "2 conversations have" in notes

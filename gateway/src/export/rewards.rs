@@ -79,7 +79,7 @@ fn read_log(path: &Path, sessions: &mut HashMap<String, SessionRewards>) -> Resu
     for line in rllm_common::text::open(path)?.lines() {
         let episode: LoggedEpisode = match serde_json::from_str(&line?) {
             // The run is still writing this line, or was killed while it did.
-            Err(error) if error.is_eof() => break,
+            Err(error) if error.is_eof() => continue,
             parsed => parsed?,
         };
         let mut rewards = SessionRewards {
